@@ -62,7 +62,7 @@ def regional(
         extrapolation,
         checks.instance("law", Law() if law is None else law, Law, "`Law(...)`"),
         checks.instance("gains", gains, Gains, "`Gains(...)`"),
-        None if probe is None else pin(as_function("probe", probe, of_time=True), 0),
+        None if probe is None else pin(as_function("probe", probe, takes="t"), 0),
         Weights(*map(jnp.asarray, weights)),
         jnp.asarray(np.zeros(())),
     )

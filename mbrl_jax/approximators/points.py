@@ -25,7 +25,7 @@ def grid(
         upper: The highest corner, (n,).
         count: Points along each axis: one number, or one for each axis. A lone point is central.
     """
-    low, high = _box(lower, upper)
+    low, high = box_corners(lower, upper)
     counts = [checks.count("count", k) for k in np.ravel(count).tolist()]
     counts = counts * len(low) if np.ndim(count) == 0 else counts
     checks.shaped("`count`", (len(counts),), low.shape, "give one for each axis")
@@ -52,7 +52,7 @@ def sobol(
     """
     from scipy.stats import qmc  # Slow to import.
 
-    low, high = _box(lower, upper)
+    low, high = box_corners(lower, upper)
     count = checks.count("count", count)
     _refuse_too_many(count)
     unit = qmc.Sobol(len(low), rng=0).random_base2((count - 1).bit_length())[:count]
@@ -61,7 +61,7 @@ def sobol(
     return jnp.asarray(low * (1 - unit) + high * unit)
 
 
-def _box(lower: object, upper: object) -> tuple[checks.Numbers, checks.Numbers]:
+def box_corners(lower: object, upper: object) -> tuple[checks.Numbers, checks.Numbers]:
     low, high = checks.numbers("lower", lower), checks.numbers("upper", upper)
     low, high = (x if x.ndim else x[None] for x in (low, high))
     checks.shaped("`lower`", low.shape, (max(low.size, 1),), "a corner is one state")

@@ -1,0 +1,1 @@
+"""Methods to compare with. Each needs the plant itself, and starts afresh for each task."""

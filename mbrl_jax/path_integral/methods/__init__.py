@@ -1,0 +1,1 @@
+"""Ways to evaluate the recursion (7) from transitions."""

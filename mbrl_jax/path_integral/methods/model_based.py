@@ -1,0 +1,51 @@
+"""What the default methods share: they learn the drift, then integrate over the known noise."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from ..diffusion import Actuation, Diffusion
+from ..drift import learn_drift
+from ..objective import Objective
+from ..status import Verdict
+from ..transitions import Transitions
+from .method import AbstractCostToGo, AbstractOperator, first_verdict
+
+
+class Model(eqx.Module):
+    """The learned plant. `skill` holds costs that every task has."""
+
+    system: Diffusion
+    doubt: Float[Array, ""]
+    skill: Objective | None
+    dt: float = eqx.field(static=True)
+
+
+def learn_model(data: Transitions, actuation: Actuation, skill: Any) -> Model:
+    drift, doubt = learn_drift(data, actuation)
+    system = Diffusion(drift, actuation.B, actuation.noise)
+    return Model(system, jnp.asarray(doubt, float), skill and skill.objective, data.dt)
+
+
+class AbstractModelOperator(AbstractOperator):
+    model: Model
+
+    @property
+    def time_varying(self) -> bool:
+        return self.model.system.reads("t")
+
+    def solve(self, objective: Objective) -> tuple[AbstractCostToGo, Int[Array, ""]]:
+        # With a model, adding the skill's costs is exact where the factors of (19) are not.
+        skill = self.model.skill
+        cost_to_go, verdict = self.recurse(objective if skill is None else objective.plus(skill))
+        too_few = self.model.doubt * objective.steps > 2
+        return cost_to_go, first_verdict(
+            (verdict > Verdict.INACCURATE, verdict),
+            (too_few, Verdict.TOO_FEW_SAMPLES),
+            (True, verdict),
+        )
+
+    def recurse(self, objective: Objective) -> tuple[AbstractCostToGo, Int[Array, ""]]:
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Optimal trajectories of a known plant."""
