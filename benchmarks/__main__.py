@@ -4,7 +4,7 @@ import argparse
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
-from . import race, regional
+from . import path_integral, race, regional
 
 
 def in_new_process(function, *arguments):
@@ -13,7 +13,7 @@ def in_new_process(function, *arguments):
 
 
 def main():
-    cases = {case.__name__: case for case in regional.CASES}
+    cases = {case.__name__: case for case in (*regional.CASES, *path_integral.CASES)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", nargs="*", help=f"any of {', '.join(cases)}; by default all")
     chosen = parser.parse_args().case or list(cases)
@@ -25,12 +25,12 @@ def main():
         title, results = in_new_process(race.race, case)
         ours = next(iter(results.values()))[0]
         print(f"\n{case.__name__}: {title}\n")
-        print("| | run, ms | over the first | first call, s | peak, MB | difference |")
+        print("| | run, ms | over the first | first call, s | peak, MB | error |")
         print("|---|--:|--:|--:|--:|--:|")
         for name, (seconds, error) in results.items():
             first_call, peak = in_new_process(race.cold_start, case, name)
             cells = f"{seconds * 1e3:.4g} | {seconds / ours:.2f} | {first_call:.1f}"
-            print(f"| {name} | {cells} | {peak / 1e6:.0f} | {error:.0e} |", flush=True)
+            print(f"| {name} | {cells} | {peak / 1e6:.0f} | {error:.1e} |", flush=True)
 
 
 if __name__ == "__main__":

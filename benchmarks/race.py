@@ -14,11 +14,16 @@ _SECONDS, _LEAST_ROUNDS, _BURST = 3.0, 3, 0.05
 
 
 class Case(NamedTuple):
-    """The first contender is ours. All must give its answer, within a relative `tolerance`."""
+    """The first contender is ours. All must give its answer, within a relative `tolerance`.
+
+    Where methods differ, `error` scores each answer against the truth. Ours must then be within
+    `tolerance`, and at least as good as the others.
+    """
 
     title: str
     contenders: dict[str, Callable]
     tolerance: float
+    error: Callable | None = None
 
 
 def _build(make_case):
@@ -41,14 +46,19 @@ def cold_start(make_case, name):
 
 
 def race(make_case):
-    """The title, and each contender's median seconds and its largest difference from ours."""
-    title, contenders, tolerance = _build(make_case)
-    flat = lambda answer: np.concatenate([np.ravel(x) for x in jax.tree.leaves(answer)])
-    answers = {name: flat(contender()) for name, contender in contenders.items()}
-    ours = next(iter(answers.values()))
-    errors = {name: np.abs(x - ours).max() / np.abs(ours).max() for name, x in answers.items()}
-    if not all(error <= tolerance for error in errors.values()):
-        raise AssertionError(f"{title}: the answers differ by {errors}")
+    """The title, and each contender's median seconds and its error or difference from ours."""
+    title, contenders, tolerance, error = _build(make_case)
+    answers = {name: contender() for name, contender in contenders.items()}
+    if error is None:
+        flat = lambda answer: np.concatenate([np.ravel(x) for x in jax.tree.leaves(answer)])
+        ours = flat(next(iter(answers.values())))
+        errors = {name: np.abs(flat(x) - ours).max() / np.abs(ours).max() for name, x in answers.items()}
+        fair = all(difference <= tolerance for difference in errors.values())
+    else:
+        errors = {name: float(error(answer)) for name, answer in answers.items()}
+        fair = next(iter(errors.values())) <= min(tolerance, *errors.values())
+    if not fair:
+        raise AssertionError(f"{title}: the errors are {errors}")
 
     # Taking turns spreads the machine's changing load evenly over the contenders.
     times, rounds, deadline = {name: [] for name in contenders}, 0, time.perf_counter() + _SECONDS

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .. import path_integral as pi
+from ..path_integral.rollouts import corrected_cost
 
 DT, HORIZON, NOISE, R, PLANE = 0.02, 2.0, 0.04, 0.5, 0.7
 START = np.array([0.0, -0.8, 0.0, 1.6, 0.0])
@@ -60,3 +61,9 @@ def training_paths(policy: pi.Solution | None, count: int, key: PRNGKeyArray) ->
     scatter, noise = jax.random.split(key)
     starts = START + 0.2 * jax.random.normal(scatter, (count, 5))
     return pi.rollout(system(), policy, starts, dt=DT, key=noise, horizon=HORIZON)
+
+
+def cost_and_bound(paths: pi.Paths, task: pi.Task) -> tuple[Array, Array]:
+    """The mean cost of some paths, and the importance-sampling estimate of the optimum."""
+    costs = corrected_cost(paths, task)
+    return costs.mean(), pi.path_weights(costs, 2 * R * NOISE).value

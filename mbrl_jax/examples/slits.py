@@ -4,6 +4,8 @@ A particle dx = (f + u) dt + dξ must pass a wall through one of two slits, and 
 The problem is Kappen's (2005).
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -51,8 +53,34 @@ class DoubleSlit(NamedTuple):
         log_open = log_ndtr(high) + jnp.log1p(-jnp.exp(log_ndtr(low) - log_ndtr(high)))
         return -λ * (log_free + jnp.where(before, jax.nn.logsumexp(log_open), 0))
 
+    def by_quadrature(self, spacing: float = 0.01) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Positions z, and Ψ and the optimal input there at each step, with or without wind."""
+        z = np.arange(-self.box - 2, self.box + 2, spacing) + spacing / 2
+        noise = z - (z + self.wind * np.sin(2 * z) * DT)[:, None]
+        chances = np.exp(-(noise**2) / (2 * DT)) * spacing / np.sqrt(2 * np.pi * DT)
+        pushes, Ψ, tables = chances * noise / DT, np.exp(-self.ω * z**2 / (2 * self.R)), []
+        for arrival in range(round(HORIZON / DT), 0, -1):
+            if arrival == round(WALL_TIME / DT):
+                Ψ = Ψ * np.any([(a < z) & (z < b) for a, b in self.slits], axis=0)
+            Ψ, push = chances @ Ψ, pushes @ Ψ
+            tables.append((Ψ, push / np.maximum(Ψ, 1e-300)))
+        desirabilities, inputs = np.array(tables[::-1]).swapaxes(0, 1)
+        return z, desirabilities, inputs
+
+    def l1_error(self, estimate: Callable[[np.ndarray], Any]) -> float:
+        """∫|Ψ̂ - Ψ| / ∫Ψ at t = 0, where `estimate` takes states (m, 1)."""
+        z, Ψ = _start_of(self)
+        return float(np.abs(np.asarray(estimate(z[:, None])) - Ψ).sum() / Ψ.sum())
+
     def policy(self, x: Float[Array, " 1"], t: Any) -> Float[Array, " 1"]:
         return -jax.grad(self.value)(x, t) / (2 * self.R)
+
+
+@functools.cache
+def _start_of(slit: DoubleSlit) -> tuple[np.ndarray, np.ndarray]:
+    z, Ψ, _ = slit.by_quadrature()
+    inside = np.abs(z) < slit.error_interval
+    return z[inside], Ψ[0, inside]
 
 
 def _drift(wind: float, x: Array, t: Array) -> Array:
@@ -76,4 +104,4 @@ KAPPEN = DoubleSlit(0.05, 0.5, ((-6, -4), (6, 8)), 0.0, 10.0, 8.0, (-5.0, 0.0, 1
 def cost_and_hits(paths: pi.Paths) -> tuple[float, float]:
     """The mean cost without the wall, and the share of paths that hit it."""
     cost = paths.input_cost.sum(-1) * DT + paths.terminal_cost
-    return float(cost.mean()), float(paths.running_cost.any(-1).mean())
+    return float(cost.mean()), float(np.any(paths.running_cost, -1).mean())

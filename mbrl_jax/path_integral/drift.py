@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from .diffusion import Actuation
 from .fields import AbstractTraceable, State, Time
 from .kernels import some_of
-from .regression import Fit, gaussians, merged, regress
+from .regression import Fit, merged, regress
 from .transitions import Transitions
 
 _BLOCK = 65_536
@@ -35,7 +35,7 @@ class Drift(AbstractTraceable):
 
     def __call__(self, x: State, t: Time) -> State:
         z = ((jnp.append(x, t) if self.time_varying else x) - self.middle) / self.half_width
-        bumps = gaussians(jnp.clip(z, -1, 1), self.centers, self.lengths)
+        bumps = jnp.exp(-jnp.sum(((jnp.clip(z, -1, 1) - self.centers) / self.lengths) ** 2, 1) / 2)
         return self.linear[0] + z @ self.linear[1:] + bumps @ self.coefficients
 
     @jax.jit

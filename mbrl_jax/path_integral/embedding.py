@@ -1,5 +1,6 @@
 """Fit a plant once from its transitions, then solve any number of tasks."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.core
 import numpy as np
 
 from .. import checks
-from ..engine.context import exact_products, uses_float64
+from ..engine.context import exact_products, is_tracing, uses_float64
 from ..engine.function import pin
 from .coverage import Coverage, coverage
 from .diffusion import Actuation, Diffusion
@@ -64,8 +65,11 @@ class Embedding(eqx.Module):
         task = pin(checked_task(task), len(self.coverage.lower))
         own = objective(task, self.actuation, self.dt, self.coverage.anchors)
         self._refuse_mismatches(own)
+        shortcut = self.operator.can_cut_short and not is_tracing()
         with exact_products():
-            solution = _solve(self, own)
+            solution = _solve(self, own, not shortcut)
+            if shortcut and solution.code:
+                solution = _solve(self, own, True)
         if not checks.is_traced(solution.code):
             code = int(solution.code)
             if code >= FIRST_ERROR:
@@ -99,10 +103,10 @@ class Embedding(eqx.Module):
         return f"Embedding({self.method}, {self.coverage.lower.shape[-1]} states, dt={self.dt:g})"
 
 
-@jax.jit
-def _solve(embedding: Embedding, own: Objective) -> Solution:
+@functools.partial(jax.jit, static_argnums=2)
+def _solve(embedding: Embedding, own: Objective, thorough: bool) -> Solution:
     own, skill = own.fitted(), embedding.skill
-    cost_to_go, verdict = embedding.operator.solve(own)
+    cost_to_go, verdict = embedding.operator.solve(own, thorough)
     fits = own.fits_noise
     if skill is not None:
         fits &= abs(own.temperature / skill.temperature - 1) <= 1e-3

@@ -7,7 +7,6 @@ noise, so the result does not depend on units.
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.linalg
 from jaxtyping import Float
 
 from .kernels import pivoted_cholesky, some_of
@@ -18,11 +17,11 @@ _Outputs = Float[np.ndarray, "m n"]
 # A kernel part must raise the log evidence by this much, and a linear term must be this many
 # standard errors from zero. Noise in a drift that is truly zero would add up over the horizon.
 _LEAST_GAIN, _LEAST_SIGNIFICANCE = 4.0, 3.3
-_SEARCH_ROWS, _BLOCK = 16_384, 8_192
+_SEARCH_ROWS, _BLOCK = 32_768, 4_096
 
 
 class Fit(NamedTuple):
-    """y = [1, z] @ linear + gaussians(z, centers, lengths) @ coefficients."""
+    """y = [1, z] @ linear + exp(-|(z - centers) / lengths|² / 2) @ coefficients."""
 
     linear: Float[np.ndarray, "p+1 n"]
     centers: Float[np.ndarray, "r p"]
@@ -39,15 +38,17 @@ class _Rows(NamedTuple):
     counts: Float[np.ndarray, " m"]
 
 
-def gaussians(z: Any, centers: Any, lengths: Any) -> Any:
-    """For NumPy and JAX arrays alike."""
-    squares = sum(((z[..., k, None] - centers[:, k]) / lengths[k]) ** 2 for k in range(len(lengths)))
-    return z.__array_namespace__().exp(-0.5 * squares)
+def _gaussians(z: _Inputs, centers: _Inputs, lengths: np.ndarray) -> Float[np.ndarray, "m r"]:
+    z, centers = z / lengths, centers / lengths
+    exponents = z @ centers.T
+    exponents -= (centers**2).sum(1) / 2
+    exponents -= (z**2).sum(1, keepdims=True) / 2
+    return np.exp(exponents, out=exponents)
 
 
 def merged(z: _Inputs, y: _Outputs) -> _Rows:
     """Averages the rows in each small cell. The noise of an antithetic pair cancels here."""
-    cells = np.floor(z * (512 if z.shape[1] == 1 else 256)).astype(np.int64)
+    cells = np.floor(z * (256)).astype(np.int64)
     codes = cells @ np.random.default_rng(0).integers(2**62, size=z.shape[1])
     _, group, counts = np.unique(codes, return_inverse=True, return_counts=True)
     means = lambda a: np.stack([np.bincount(group, column) / counts for column in a.T], 1)
@@ -94,7 +95,7 @@ def _search(fit_at: Any, lengths: Float[np.ndarray, " p"], most_centers: int) ->
 def _relative_lengths(fit: Fit, z: _Inputs) -> Float[np.ndarray, " p"]:
     """Long in the directions along which the slopes of the fit hardly change."""
     z, step = 0.9 * some_of(z, 256), 0.1 * np.eye(z.shape[1])
-    f = lambda z: gaussians(z, fit.centers, fit.lengths) @ fit.coefficients
+    f = lambda z: _gaussians(z, fit.centers, fit.lengths) @ fit.coefficients
     bends = np.stack([(f(z + h) - f(z - h)).std(0) for h in step])
     bends = (bends / np.maximum(bends.max(0), 1e-300)).max(1)
     return 1 / np.maximum(np.sqrt(bends), 0.01)
@@ -141,17 +142,17 @@ def _kernel_fit(
     """Adds a kernel part to each output that gains by it. `evidence` is the gain over `linear`."""
     (m, p), rank = rows.z.shape, _most_centers(rows)
     candidates = some_of(rows.z, 2 * rank)
-    gram = gaussians(candidates, candidates, lengths)
+    gram = _gaussians(candidates, candidates, lengths)
     chosen, factor = pivoted_cholesky(gram, rank, max(10 * epsilon, 1e-11))
     centers = candidates[chosen]
-    whiten = scipy.linalg.solve_triangular(factor, np.eye(len(factor)), lower=True).T
+    whiten = np.linalg.inv(factor.T)
 
     # The moments of [1, z, features, what the linear fit leaves], a block of rows at a time.
     moments: Any = 0.0
     for start in range(0, m, _BLOCK):
         z, y, counts = (a[start : start + _BLOCK] for a in rows)
         affine = _affine(z)
-        block = [affine, gaussians(z, centers, lengths) @ whiten, y - affine @ linear.linear]
+        block = [affine, _gaussians(z, centers, lengths) @ whiten, y - affine @ linear.linear]
         block = np.hstack(block) * np.sqrt(counts)[:, None]
         moments = moments + block.T @ block
     # The linear part has a flat prior, so it is projected out.

@@ -14,19 +14,21 @@ FORBIDDEN = 1e15
 
 
 def node_costs(
-    cost: Callable[[State], Array], nodes: Float[Array, "*shape n"], spacing: State
+    cost: Callable[[State], Array], nodes: Float[Array, "*shape n"], spacing: State, axes: list[int]
 ) -> tuple[Float[Array, "*shape"], Bool[Array, "*shape"]]:
     """The cost, and where it is undefined.
 
-    Beside a jump, exp(-cost) is averaged over a tent around the node. Read at the nodes alone, a
-    wall would move by up to half a cell. Smooth costs are left as they are.
+    Beside a jump along `axes`, exp(-cost) is averaged over a tent around the node. Read at the
+    nodes alone, a wall would move by up to half a cell. The average suits only an axis whose noise
+    spans a cell; along any other it would let paths into the wall.
     """
     raw = jnp.vectorize(cost, signature="(n)->()")
     bounded = lambda values: jnp.where(undefined(values), FORBIDDEN, jnp.minimum(values, FORBIDDEN))
     at_nodes = raw(nodes)
     plain = averaged = bounded(at_nodes)
     halvings = 12 if plain.ndim == 1 else 5
-    for axis, step in enumerate(jnp.diag(spacing)):
+    for axis in axes:
+        step = jnp.diag(spacing)[axis]
         along = lambda θ, step=step: bounded(raw(nodes + θ[..., None] * step))
         θ, near, far, jumps = _find_jumps(along, plain, axis, halvings)
         ahead = jumps * (1 - θ) ** 2 / 2

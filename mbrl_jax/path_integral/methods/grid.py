@@ -75,7 +75,8 @@ class Grid(AbstractMethod):
         shape = self._shape(span, σ.min(0) * aligned)
         spacing = span / (np.array(shape) - 1)
         directions = np.eye(n) * σ[:, None] if aligned else spreads
-        plan = tuple(_plan(column / spacing, j) for j, column in enumerate(directions.transpose(2, 0, 1)))
+        columns, constant = directions.transpose(2, 0, 1) / spacing, not actuation.reads("x")
+        plan = tuple(_plan(column, j, constant) for j, column in enumerate(columns))
         model = learn_model(data, actuation, skill)
         lattice = _Lattice(*jax.device_put(((lower + upper - span) / 2, spacing)), shape)
         moves, covered = _survey(lattice, model.system, coverage, data.dt)
@@ -112,14 +113,16 @@ class _Noise(NamedTuple):
     axes: tuple[int, ...]
     resolved: bool
     reach: int
+    group: int
 
 
-def _plan(direction: Float[np.ndarray, "probes n"], column: int) -> _Noise:
+def _plan(direction: Float[np.ndarray, "probes n"], column: int, constant: bool) -> _Noise:
     axes = tuple(np.flatnonzero(direction.any(0)).tolist())
     cells = np.abs(direction).max(1)
     resolved = len(axes) == 1 and cells.min() >= _LEAST_RESOLVED and cells.max() <= 64
-    reach = 2 * math.ceil(cells.max() * (_WINDOW if resolved else 1) / 2) + 2 * (not resolved)
-    return _Noise(column, axes, bool(resolved), reach)
+    reach = 2 * math.ceil(cells.max() * (_WINDOW if resolved else 2) / 2) + 2 * (not resolved)
+    group = min(round(2.4 * cells.min()), 8) if constant and resolved else 1
+    return _Noise(column, axes, bool(resolved), reach, group)
 
 
 class _Lattice(eqx.Module):
@@ -194,7 +197,7 @@ class _GridOperator(AbstractModelOperator):
     def numbers_per_step(self) -> int:
         return math.prod(self.lattice.shape)
 
-    def recurse(self, objective: Objective) -> tuple[AbstractCostToGo, Int[Array, ""]]:
+    def recurse(self, objective: Objective, thorough: bool) -> tuple[AbstractCostToGo, Array]:
         tables, offsets, invalid = one_by_one(_GridOperator.sweep)(self, objective)
         result = _Table(tables, offsets, self.lattice, self.model.system.f, self.model.dt)
         return result, first_verdict(
@@ -224,7 +227,8 @@ class _GridOperator(AbstractModelOperator):
 
     def sweep(self, objective: Objective) -> tuple[Array, Array, Array]:
         lattice, axes = self.lattice, range(len(self.lattice.shape))
-        tabulate = lambda cost: node_costs(cost, lattice.nodes, lattice.spacing)
+        resolved = [noise.axes[0] for noise in self.plan if noise.resolved]
+        tabulate = lambda cost: node_costs(cost, lattice.nodes, lattice.spacing, resolved)
         arrival = objective.by_step(lambda i: tabulate(lambda x: objective.arrival_cost(x, i)))
         dynamics = once_if(not self.time_varying, lambda i: self.dynamics(objective.time(i)))
 
@@ -234,10 +238,10 @@ class _GridOperator(AbstractModelOperator):
             J = jnp.minimum(J + cost, FORBIDDEN)
             least = jax.lax.stop_gradient(J.min())
             J, offset = J - least, offset + least
-            for column, along, resolved, reach in self.plan:
-                if resolved:
+            for column, along, is_resolved, reach, group in self.plan:
+                if is_resolved:
                     σ = jnp.maximum(jnp.abs(spreads[..., along[0], column]), _LEAST_RESOLVED / 2)
-                    J = smooth_by_sum(J, σ, along[0], reach)
+                    J = smooth_by_sum(J, σ, along[0], reach, group)
                 else:
                     J = smooth_by_parabola(J, spreads[..., column], along, reach)
             padded = extend(J, self.ghosts)

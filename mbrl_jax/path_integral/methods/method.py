@@ -32,9 +32,14 @@ class AbstractCostToGo(eqx.Module):
 class AbstractOperator(eqx.Module):
     """All that a method keeps of the plant."""
 
-    def solve(self, objective: Objective) -> tuple[AbstractCostToGo, Int[Array, ""]]:
+    def solve(self, objective: Objective, thorough: bool) -> tuple[AbstractCostToGo, Array]:
         """The cost-to-go and its `Verdict`. This is called under `jit`."""
         raise NotImplementedError
+
+    @property
+    def can_cut_short(self) -> bool:
+        """Whether, unless `thorough`, it fails where it would need parts that are slow to compile."""
+        return False
 
     def numbers_per_step(self) -> int:
         raise NotImplementedError

@@ -36,10 +36,10 @@ class AbstractModelOperator(AbstractOperator):
     def time_varying(self) -> bool:
         return self.model.system.reads("t")
 
-    def solve(self, objective: Objective) -> tuple[AbstractCostToGo, Int[Array, ""]]:
+    def solve(self, objective: Objective, thorough: bool) -> tuple[AbstractCostToGo, Array]:
         # With a model, adding the skill's costs is exact where the factors of (19) are not.
-        skill = self.model.skill
-        cost_to_go, verdict = self.recurse(objective if skill is None else objective.plus(skill))
+        total = objective if self.model.skill is None else objective.plus(self.model.skill)
+        cost_to_go, verdict = self.recurse(total, thorough)
         too_few = self.model.doubt * objective.steps > 2
         return cost_to_go, first_verdict(
             (verdict > Verdict.INACCURATE, verdict),
@@ -47,5 +47,5 @@ class AbstractModelOperator(AbstractOperator):
             (True, verdict),
         )
 
-    def recurse(self, objective: Objective) -> tuple[AbstractCostToGo, Int[Array, ""]]:
+    def recurse(self, objective: Objective, thorough: bool) -> tuple[AbstractCostToGo, Array]:
         raise NotImplementedError

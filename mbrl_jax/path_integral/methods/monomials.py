@@ -3,9 +3,10 @@
 import functools
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -24,6 +25,20 @@ def monomials(z: State, degree: int) -> Float[Array, " r"]:
     return jnp.concatenate([jnp.ones(1), z, *higher])
 
 
+def _terms(states: int, degree: int) -> list[tuple[int, ...]]:
+    """Each monomial, as the entries that it multiplies."""
+    of_degree = functools.partial(itertools.combinations_with_replacement, range(states))
+    return [term for k in range(degree + 1) for term in of_degree(k)]
+
+
+def gaussian_moments(states: int, degree: int, deviation: float) -> Float[np.ndarray, "r r"]:
+    """The mean product of each two monomials, for independent normal entries."""
+    powers = np.array([[term.count(k) for term in _terms(states, degree)] for k in range(states)])
+    moment = lambda k: 0 if k % 2 else math.prod(range(1, k, 2)) * deviation**k
+    by_power = np.array([moment(k) for k in range(2 * degree + 1)], float)
+    return math.prod(by_power[row[:, None] + row] for row in powers)  # pyright: ignore
+
+
 class _Derivatives(NamedTuple):
     """The coefficient of monomial a in ∂/∂z_k is factors[k, a] θ[sources[k, a]]."""
 
@@ -33,8 +48,7 @@ class _Derivatives(NamedTuple):
 
 @functools.cache
 def _derivatives(states: int, degree: int) -> _Derivatives:
-    entries = range(states)
-    terms = [t for k in range(degree + 1) for t in itertools.combinations_with_replacement(entries, k)]
+    entries, terms = range(states), _terms(states, degree)
     position, lower = {term: i for i, term in enumerate(terms)}, terms[: size(states, degree - 1)]
     sources = [[position[tuple(sorted((*term, k)))] for term in lower] for k in entries]
     factors = [[term.count(k) + 1.0 for term in lower] for k in entries]
@@ -45,6 +59,11 @@ def differentiate(θ: Float[Array, "r ..."], states: int, degree: int) -> Float[
     """The coefficients of the gradient."""
     sources, factors = _derivatives(states, degree)
     return θ[sources] * factors.reshape(*factors.shape, *[1] * (θ.ndim - 1))
+
+
+def hessian_of(quadratic: Any, states: int) -> Any:
+    """The Hessian, (n, n, ...), of a quadratic with these coefficients."""
+    return differentiate(quadratic, states, 2)[:, 1:]
 
 
 class Frame(eqx.Module):
@@ -60,6 +79,17 @@ class Frame(eqx.Module):
         return (x - self.mean) @ self.whitening
 
     def nearest(self, x: State) -> State:
-        """z at a nearby point of the data's box that is no further out than the data are."""
+        """z at a nearby point of the data's box within the radius."""
         z = self(jnp.clip(x, self.lower, self.upper))
         return z * self.radius / jnp.sqrt(jnp.maximum(z @ z, self.radius**2))
+
+
+def table(frame: Frame, x: Float[np.ndarray, "N n"], degree: int) -> Float[np.ndarray, "N r"]:
+    """The monomials at many states, in float64 whatever the caller's precision."""
+    with jax.enable_x64(True):
+        return np.asarray(_table(frame, x, degree))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _table(frame: Frame, x: Any, degree: int) -> Float[Array, "N r"]:
+    return jax.vmap(lambda x: monomials(frame(x), degree))(x)

@@ -186,7 +186,7 @@ class _Operator(AbstractOperator):
     def numbers_per_step(self) -> int:
         return self.centers.shape[1]
 
-    def solve(self, objective: Objective) -> tuple[AbstractCostToGo, Int[Array, ""]]:
+    def solve(self, objective: Objective, thorough: bool) -> tuple[AbstractCostToGo, Array]:
         last, (_, r, m) = objective.steps - 1, self.smoother.shape
         group = lambda step: 0 if self.shared else step
 
