@@ -71,7 +71,9 @@ def _arm_case(title, data):
 
     def check(policy, target):
         task = reaching.reach(target)
-        paths = pi.rollout(system, policy, reaching.START, dt=reaching.DT, key=key, task=task, count=500)
+        paths = pi.rollout(
+            system, policy, reaching.START, dt=reaching.DT, key=key, task=task, count=500
+        )
         return reaching.cost_and_bound(paths, task)
 
     def excess(policies):
@@ -79,7 +81,9 @@ def _arm_case(title, data):
         return costs.mean() / bounds.mean() - 1
 
     contenders = {"vmap(solve)": lambda: solve(targets), "vmap(ilqg)": lambda: plans(targets)}
-    return Case(f"{title}; the error is the cost over its lower bound, less one", contenders, 0.05, excess)
+    return Case(
+        f"{title}; the error is the cost over its lower bound, less one", contenders, 0.05, excess
+    )
 
 
 def arm_targets():

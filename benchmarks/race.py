@@ -52,7 +52,9 @@ def race(make_case):
     if error is None:
         flat = lambda answer: np.concatenate([np.ravel(x) for x in jax.tree.leaves(answer)])
         ours = flat(next(iter(answers.values())))
-        errors = {name: np.abs(flat(x) - ours).max() / np.abs(ours).max() for name, x in answers.items()}
+        errors = {
+            name: np.abs(flat(x) - ours).max() / np.abs(ours).max() for name, x in answers.items()
+        }
         fair = all(difference <= tolerance for difference in errors.values())
     else:
         errors = {name: float(error(answer)) for name, answer in answers.items()}

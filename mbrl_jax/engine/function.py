@@ -42,13 +42,17 @@ class Function:
     takes: str = dataclasses.field(metadata={"static": True})
 
     def __call__(self, *arguments: ArrayLike) -> Array:
-        return self.code(self.parameters, self.captured, *(jnp.asarray(x, float) for x in arguments))
+        return self.code(
+            self.parameters, self.captured, *(jnp.asarray(x, float) for x in arguments)
+        )
 
     def reads(self, letter: str) -> bool:
         """Whether this function, once pinned, uses that argument at all."""
         jaxpr = self.code.jaxpr
         argument = jaxpr.invars[self.takes.index(letter) - len(self.takes)]
-        used = (x for operands in (jaxpr.outvars, *(e.invars for e in jaxpr.eqns)) for x in operands)
+        used = (
+            x for operands in (jaxpr.outvars, *(e.invars for e in jaxpr.eqns)) for x in operands
+        )
         return any(x is argument for x in used)
 
 

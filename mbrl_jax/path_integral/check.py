@@ -49,7 +49,9 @@ class Check(eqx.Module):
         return "\n".join(_describe(*row) for row in rows)
 
 
-def _describe(ok: bool, predicted: float, cost: float, error: float, bound: float, *rest: float) -> str:
+def _describe(
+    ok: bool, predicted: float, cost: float, error: float, bound: float, *rest: float
+) -> str:
     outliers, typical, outside = rest
     text = (
         f"{'ok' if ok else 'failed'}: predicted {predicted:.4g}, simulated {cost:.4g} ± {error:.2g}, "

@@ -46,7 +46,9 @@ class _Idle(AbstractController):
 def as_controller(policy: Any) -> AbstractController:
     if policy is None:
         return _Idle()
-    owner = getattr(policy, "__self__", None) if getattr(policy, "__name__", "") == "policy" else policy
+    owner = (
+        getattr(policy, "__self__", None) if getattr(policy, "__name__", "") == "policy" else policy
+    )
     if isinstance(owner, AbstractController):
         return owner
     return _Feedback(as_function("policy", policy, takes="xt"))

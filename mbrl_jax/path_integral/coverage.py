@@ -9,8 +9,8 @@ from jaxtyping import Array, Bool, Float
 from .fields import State
 from .kernels import some_of
 
-_ANCHORS, _CANDIDATES = 64, 1_024
-_SLACK = 1.5
+_ANCHORS, _CANDIDATES = 64, 512
+_SLACK = 1.6
 
 
 class Coverage(eqx.Module):
@@ -54,12 +54,15 @@ def whitening(x: Float[np.ndarray, "m n"]) -> Float[np.ndarray, "n n"]:
 
 
 def coverage(x: Float[np.ndarray, "m n"]) -> Coverage:
+    from scipy.spatial.distance import cdist  # Slow to import.
+
     W, candidates = whitening(x), some_of(x, _CANDIDATES)
-    z = ((candidates - candidates[0]) @ W).T.copy()
+    z = (candidates - candidates[0]) @ W
+    distances = cdist(z, z, "sqeuclidean")
     nearest, chosen = np.full(len(candidates), np.inf), []
     for _ in range(max(1, min(_ANCHORS, len(candidates) // 8))):
         chosen.append(nearest.argmax())
-        nearest = np.minimum(nearest, ((z - z[:, chosen[-1], None]) ** 2).sum(0))
+        nearest = np.minimum(nearest, distances[chosen[-1]])
     # A uniform sample falls short of the faces of its box by about this much.
     margin = np.ptp(x, axis=0) * min(10 / len(x), 0.1)
     anchors = candidates[np.resize(chosen, _ANCHORS)]

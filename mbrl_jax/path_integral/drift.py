@@ -123,7 +123,9 @@ def _fit(inputs: np.ndarray, rates: np.ndarray, resolution: np.ndarray) -> _Scal
 
 def _time_matters(without: _Scaled, timed: _Scaled) -> bool:
     """Whether the scatter falls by more than the extra terms would explain by chance."""
-    fall = without.samples * np.log((without.scatter + without.floor) / (timed.scatter + timed.floor))
+    fall = without.samples * np.log(
+        (without.scatter + without.floor) / (timed.scatter + timed.floor)
+    )
     extra = np.maximum(timed.fit.freedom - without.fit.freedom, 1)
     uses_time = timed.fit.linear[-1].any() or timed.fit.coefficients.any()
     return bool(uses_time and (fall > 3 * extra + 8).any())

@@ -1,5 +1,6 @@
 """Kernels, and ridge regression with them in full or at low rank."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -88,9 +89,12 @@ _gram = jax.jit(jax.vmap(sections, (None, 0, None)))
 
 def some_of(rows: np.ndarray, count: int) -> np.ndarray:
     """At most `count` rows, chosen at random but the same at every call."""
-    if len(rows) <= count:
-        return rows
-    return rows[np.random.default_rng(0).choice(len(rows), count, replace=False)]
+    return rows if len(rows) <= count else rows[_choice(len(rows), count)]
+
+
+@functools.lru_cache(maxsize=32)
+def _choice(total: int, count: int) -> Int[np.ndarray, " count"]:
+    return np.random.default_rng(0).choice(total, count, replace=False)
 
 
 def pivoted_cholesky(

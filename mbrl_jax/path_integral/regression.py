@@ -17,6 +17,7 @@ _Outputs = Float[np.ndarray, "m n"]
 # A kernel part must raise the log evidence by this much, and a linear term must be this many
 # standard errors from zero. Noise in a drift that is truly zero would add up over the horizon.
 _LEAST_GAIN, _LEAST_SIGNIFICANCE = 4.0, 3.3
+_NEGLIGIBLE = 1e-7  # Of the squared error that the linear part leaves.
 _SEARCH_ROWS, _BLOCK = 32_768, 4_096
 
 
@@ -43,6 +44,7 @@ def _gaussians(z: _Inputs, centers: _Inputs, lengths: np.ndarray) -> Float[np.nd
     exponents = z @ centers.T
     exponents -= (centers**2).sum(1) / 2
     exponents -= (z**2).sum(1, keepdims=True) / 2
+    np.maximum(exponents, -80, out=exponents)  # Subnormal numbers are slow.
     return np.exp(exponents, out=exponents)
 
 
@@ -65,10 +67,12 @@ def regress(rows: _Rows, resolution: Float[np.ndarray, " n"], epsilon: float) ->
     subset = _Rows(*(a[picked] for a in rows))
     start = linear if len(picked) == len(rows.z) else _linear_fit(subset, resolution)
     fit_at = lambda lengths: _kernel_fit(subset, start, lengths, resolution, epsilon)
+    enough = np.maximum(floor, _NEGLIGIBLE * start.squared_error)
+    search = lambda lengths: _search(fit_at, lengths, _most_centers(subset), enough)
 
-    best = _search(fit_at, np.ones(rows.z.shape[1]), _most_centers(subset))
+    best = search(np.ones(rows.z.shape[1]))
     for _ in range(2 if len(best.lengths) > 1 and best.coefficients.any() else 0):
-        stretched = _search(fit_at, _relative_lengths(best, subset.z), _most_centers(subset))
+        stretched = search(_relative_lengths(best, subset.z))
         if stretched.evidence <= best.evidence:
             break
         best = stretched
@@ -79,10 +83,14 @@ def regress(rows: _Rows, resolution: Float[np.ndarray, " n"], epsilon: float) ->
     return best if best.coefficients.any() else linear
 
 
-def _search(fit_at: Any, lengths: Float[np.ndarray, " p"], most_centers: int) -> Fit:
-    """Halves the lengths until the evidence falls, or the centres cannot keep up."""
+def _search(
+    fit_at: Any, lengths: Float[np.ndarray, " p"], most_centers: int, enough: np.ndarray
+) -> Fit:
+    """Halves the lengths until the evidence falls, the error is small enough, or centres run out."""
     best, lengths = fit_at(2 * lengths), lengths
     for _ in range(7):
+        if (best.squared_error <= enough).all():
+            break
         fit = fit_at(lengths)
         if fit.evidence < best.evidence and best.coefficients.any():
             break
@@ -141,7 +149,7 @@ def _kernel_fit(
 ) -> Fit:
     """Adds a kernel part to each output that gains by it. `evidence` is the gain over `linear`."""
     (m, p), rank = rows.z.shape, _most_centers(rows)
-    candidates = some_of(rows.z, 2 * rank)
+    candidates = some_of(rows.z, int(min(2 * rank, 32 * np.prod(1 + 1 / lengths))))
     gram = _gaussians(candidates, candidates, lengths)
     chosen, factor = pivoted_cholesky(gram, rank, max(10 * epsilon, 1e-11))
     centers = candidates[chosen]

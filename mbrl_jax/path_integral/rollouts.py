@@ -114,7 +114,9 @@ def rollout(
     system, controller, task = pin((checked_system(system), controller, task), n)
     batch = starts.shape[:-1] + (() if count is None else (checks.count("count", count),))
     steps, substeps = count_steps(task.horizon, dt), checks.count("substeps", substeps)
-    refuse_too_many_numbers(math.prod(batch) * steps * (n + 2 * system.actuation.input_count(n) + 2))
+    refuse_too_many_numbers(
+        math.prod(batch) * steps * (n + 2 * system.actuation.input_count(n) + 2)
+    )
     starts = jnp.broadcast_to(starts if count is None else starts[..., None, :], (*batch, n))
     with exact_products():
         signals = simulate_paths(system, controller, task, starts, key, dt, steps, substeps)

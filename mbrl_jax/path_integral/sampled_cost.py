@@ -47,7 +47,9 @@ class SampledCost(AbstractTraceable):
         if checks.is_traced(states):
             raise TypeError("`x` must not be traced, as it is fitted once. `cost` may be.")
         leading = (max(len(costs), 1) if costs.ndim else 1, *(() if times is None else times.shape))
-        checks.shaped("`cost`", costs.shape, leading, "a row for each sample, a column for each `t`")
+        checks.shaped(
+            "`cost`", costs.shape, leading, "a row for each sample, a column for each `t`"
+        )
         states = states[..., None] if states.ndim == costs.ndim else states
         checks.shaped("`x`", states.shape, (*leading, *states.shape[-1:]), "a state for each cost")
         states = np.reshape(states, (len(costs), -1, states.shape[-1])).swapaxes(0, 1)

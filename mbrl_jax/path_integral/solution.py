@@ -129,7 +129,9 @@ class Solution(AbstractController):
 
     def _policy(self, x: State, t: Time) -> Float[Array, " k"]:
         step = self._step(t)[0]
-        u = self.actuation.input(x, self.objective.time(step), self.objective.dt, self.shift(x, step))
+        u = self.actuation.input(
+            x, self.objective.time(step), self.objective.dt, self.shift(x, step)
+        )
         return jnp.where(jnp.isfinite(u), u, 0)
 
     def _nothing(self, x: State, t: Time) -> Array:

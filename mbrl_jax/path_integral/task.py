@@ -30,7 +30,9 @@ class Task(eqx.Module):
     horizon: float = eqx.field(static=True)
 
     def __init__(self, running_cost: Any, terminal_cost: Any, R: Any, horizon: float):
-        optional = lambda name, cost, takes: None if cost is None else as_callable(name, cost, takes)
+        optional = lambda name, cost, takes: (
+            None if cost is None else as_callable(name, cost, takes)
+        )
         self.running_cost = optional("running_cost", running_cost, "xt")
         self.terminal_cost = optional("terminal_cost", terminal_cost, "x")
         self.R = as_weight("R", R)

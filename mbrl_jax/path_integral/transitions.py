@@ -142,7 +142,9 @@ def sample(
     else:
         unit = sobol(np.zeros(width), np.ones(width), (count + 1) // 2, key=key)
     with exact_products():
-        x, t, u, increments, x_next = _draw(system, controller, lower, upper, unit, count, steps, dt)
+        x, t, u, increments, x_next = _draw(
+            system, controller, lower, upper, unit, count, steps, dt
+        )
     if not checks.is_traced(x_next) and not np.isfinite(x_next).all():
         row = np.flatnonzero(~np.isfinite(x_next).all(1))[0]
         raise ValueError(

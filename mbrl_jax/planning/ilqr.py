@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from ..engine.small import inverse_and_log_determinant
+from ..engine.small import inverse_root
 
 _SHORTEST_STEP, _LEAST_DAMPING, _MOST_DAMPING = 1 / 64, 1e-3, 1e8
 
@@ -69,10 +69,11 @@ def ilqr(
             q = effort_slope + (later[0] + slope) @ jacobian
             Q = effort_curvature + jacobian.T @ (later[1] + curvature) @ jacobian
             damped = Q[n:, n:] + damping * effort_curvature[n:, n:]
-            inverse, log_determinant = inverse_and_log_determinant(damped)
+            root = inverse_root(damped)[0]
+            inverse = root.T @ root
             change, gain = -inverse @ q[n:], -inverse @ Q[n:, :n]
             V = Q[:n, :n] + Q[:n, n:] @ gain
-            saving = -q[n:] @ change / 2 + 0 * log_determinant
+            saving = -q[n:] @ change / 2
             return (q[:n] + Q[:n, n:] @ change, (V + V.T) / 2), (change, gain, saving)
 
         rows = jax.vmap(expand)(nominal.x[:-1], nominal.u, nominal.x[1:], steps)
@@ -85,7 +86,9 @@ def ilqr(
         change, gains, saving = backward(best, damping)
         converged = (saving * (1 + damping) <= tolerance * jnp.abs(best.cost)) & (damping <= 1)
         hopeful = jnp.isfinite(saving) & ~converged
-        too_long = lambda trial: hopeful & ~(trial[1].cost < best.cost) & (trial[0] > _SHORTEST_STEP)
+        too_long = lambda trial: (
+            hopeful & ~(trial[1].cost < best.cost) & (trial[0] > _SHORTEST_STEP)
+        )
         shorter = lambda trial: (trial[0] / 2, follow(best, trial[0] / 2 * change, gains))
         _, trial = jax.lax.while_loop(too_long, shorter, (jnp.array(2.0), best))
         better = trial.cost < best.cost

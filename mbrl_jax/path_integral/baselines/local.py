@@ -51,7 +51,13 @@ def ilqg(
 
 @functools.partial(jax.jit, static_argnames=("dt", "steps"))
 def _ilqg(
-    system: Diffusion, task: Task, x0: State, iterations: int, tolerance: float, dt: float, steps: int
+    system: Diffusion,
+    task: Task,
+    x0: State,
+    iterations: int,
+    tolerance: float,
+    dt: float,
+    steps: int,
 ) -> Plan:
     times = jnp.asarray(np.arange(steps + 1) * dt)
     path, converged = ilqr(

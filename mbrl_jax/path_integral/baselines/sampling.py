@@ -24,7 +24,13 @@ _LEAST_EFFECTIVE = 5.0
 
 
 def monte_carlo(
-    system: Diffusion, task: Task, x0: ArrayLike, *, dt: float, key: PRNGKeyArray, count: int = 1_000
+    system: Diffusion,
+    task: Task,
+    x0: ArrayLike,
+    *,
+    dt: float,
+    key: PRNGKeyArray,
+    count: int = 1_000,
 ) -> Plan:
     """The open-loop input from one start: the weighted mean noise of uncontrolled paths.
 
@@ -39,7 +45,10 @@ def monte_carlo(
         count: The number of paths.
     """
     with exact_products():
-        return _open_loop(mppi(system, task, x0, dt=dt, key=key, count=count), jnp.atleast_1d(jnp.asarray(x0, float)))
+        return _open_loop(
+            mppi(system, task, x0, dt=dt, key=key, count=count),
+            jnp.atleast_1d(jnp.asarray(x0, float)),
+        )
 
 
 def mppi(

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ...engine.small import inverse_and_log_determinant
+from ...engine.small import inverse_root
 from ..diffusion import Diffusion
 from ..fields import State
 from ..objective import Step
@@ -59,19 +59,20 @@ def saving(
     """What control saves in one step, at each node."""
     _, lower, spreads = dynamics
     moments = jnp.einsum("Nai,Nbj->ijab", spreads, spreads) / len(spreads)
-    damping, constant = _damping(jnp.tensordot(moments, hessian))
+    root, constant = _damping(jnp.tensordot(moments, hessian))
     gradient = differentiate(θ, len(hessian), degree)
     if len(spreads) > 1:
         slopes = jnp.einsum("Nak,aN->kN", spreads, gradient @ lower.T)
-        return jnp.sum(slopes * (damping @ slopes), 0) / 2 + constant
+        return jnp.sum((root @ slopes) ** 2, 0) / 2 + constant
     # With one L for all nodes, the small products are made on the coefficients.
-    slopes = (jnp.linalg.cholesky(damping).T @ spreads[0].T @ gradient) @ lower.T
+    slopes = (root @ spreads[0].T @ gradient) @ lower.T
     return sum(slope**2 for slope in slopes) / 2 + constant
 
 
 def _damping(K: Float[Array, "k k"]) -> tuple[Float[Array, "k k"], Float[Array, ""]]:
-    inverse, log_determinant = inverse_and_log_determinant(jnp.eye(len(K)) + K)
-    return inverse, (jnp.trace(K) - log_determinant) / 2
+    """A root of (I + K)⁻¹, and the part of the saving that does not depend on the slope."""
+    root, log_determinant = inverse_root(jnp.eye(len(K)) + K)
+    return root, (jnp.trace(K) - log_determinant) / 2
 
 
 def _expected(y: State, spread: Float[Array, "n k"], degree: int) -> Float[Array, " r"]:
@@ -97,10 +98,10 @@ class PolynomialCost(AbstractCostToGo):
         beyond = self.frame(y) - z
         gradient = differentiate(θ, len(x), self.degree) @ monomials(z, self.degree - 1)
         onward = (gradient + hessian @ beyond / 2) @ beyond
-        slope = spread.T @ (gradient + hessian @ beyond)
-        damping, constant = _damping(spread.T @ hessian @ spread)
-        saved = slope @ damping @ slope / 2 + constant
-        return _expected(z, spread, self.degree) @ θ + onward - saved, -damping @ slope
+        root, constant = _damping(spread.T @ hessian @ spread)
+        slope = root @ spread.T @ (gradient + hessian @ beyond)
+        saved = slope @ slope / 2 + constant
+        return _expected(z, spread, self.degree) @ θ + onward - saved, -root.T @ slope
 
     def __call__(self, x: State, step: Step, spread: Array) -> Float[Array, ""]:
         return self._step(x, step, spread)[0]

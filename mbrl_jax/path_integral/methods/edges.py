@@ -50,7 +50,11 @@ def _find_jumps(
         θ, near, far = bracket
         middle = along(θ + width)
         beyond = jnp.abs(far - middle) > jnp.abs(middle - near)
-        bracket = θ + beyond * width, jnp.where(beyond, middle, near), jnp.where(beyond, far, middle)
+        bracket = (
+            θ + beyond * width,
+            jnp.where(beyond, middle, near),
+            jnp.where(beyond, far, middle),
+        )
         return bracket, None
 
     widths = 0.5 ** jnp.arange(1, halvings + 1)

@@ -51,7 +51,9 @@ class FocusedFit(eqx.Module):
     def sweep(self, system: Diffusion, objective: Objective, focus: Focus) -> Sweep:
         last, dt = objective.steps - 1, objective.dt
         costs = lambda step: jax.vmap(objective.arrival_cost, (0, None))(self.nodes, step)
-        tables = lambda i: tabulate(self.frame, self.nodes, self.degree, system, objective.time(i), dt)
+        tables = lambda i: tabulate(
+            self.frame, self.nodes, self.degree, system, objective.time(i), dt
+        )
         arrival, dynamics = objective.by_step(costs), once_if(not system.reads("t"), tables)
 
         def refocus(J: Float[Array, " N"], step: Step, costly: Array | float) -> _Projection:

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from ... import checks
 from ...engine.one_by_one import one_by_one
@@ -82,7 +82,9 @@ class Grid(AbstractMethod):
         moves, covered = _survey(lattice, model.system, coverage, data.dt)
         # Drift may carry a node this far out of the grid.
         farthest = np.abs(np.asarray(moves)).reshape(-1, n).max(0)
-        ghosts = tuple(int(min(2 ** np.ceil(np.log2(far + 2)), k)) for far, k in zip(farthest, shape))
+        ghosts = tuple(
+            int(min(2 ** np.ceil(np.log2(far + 2)), k)) for far, k in zip(farthest, shape)
+        )
         plan = tuple(noise for noise in plan if noise.axes)
         return _GridOperator(model, lattice, moves, covered, plan, aligned, ghosts)
 
@@ -92,7 +94,9 @@ class Grid(AbstractMethod):
             shape = self.nodes * n if len(self.nodes) == 1 else self.nodes
             checks.shaped("`nodes`", (len(shape),), (n,), "give one for each entry of the state")
             if math.prod(shape) > MOST_NODES:
-                raise ValueError(f"`nodes` makes {math.prod(shape):,}; the limit is {MOST_NODES:,}.")
+                raise ValueError(
+                    f"`nodes` makes {math.prod(shape):,}; the limit is {MOST_NODES:,}."
+                )
             return shape
         if n not in _BUDGETS:
             raise ValueError(f"For {n} states, pass `nodes` to `Grid`, or use the default method.")

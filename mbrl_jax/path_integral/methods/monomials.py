@@ -55,7 +55,9 @@ def _derivatives(states: int, degree: int) -> _Derivatives:
     return _Derivatives(np.array(sources), np.array(factors))
 
 
-def differentiate(θ: Float[Array, "r ..."], states: int, degree: int) -> Float[Array, "n lower ..."]:
+def differentiate(
+    θ: Float[Array, "r ..."], states: int, degree: int
+) -> Float[Array, "n lower ..."]:
     """The coefficients of the gradient."""
     sources, factors = _derivatives(states, degree)
     return θ[sources] * factors.reshape(*factors.shape, *[1] * (θ.ndim - 1))

@@ -13,8 +13,16 @@ from ..coverage import Coverage
 from ..diffusion import Actuation
 from ..drift import learn_drift, times_of, uncontrolled_rates
 from ..fields import State
-from ..kernels import Gaussian, Kernel, checked_ridge, fit_ridge, gram, prepared, sections
-from ..kernels import stack_padded
+from ..kernels import (
+    Gaussian,
+    Kernel,
+    checked_ridge,
+    fit_ridge,
+    gram,
+    prepared,
+    sections,
+    stack_padded,
+)
 from ..objective import Objective, Step
 from ..status import Verdict
 from ..transitions import Transitions
@@ -77,7 +85,9 @@ class KernelOperator(AbstractMethod):
             weights = np.asarray(_likelihood_ratio(pushes, normals))
         fits = [fit_ridge(kernel, x[g], weights[g], self.ridge, self.rank) for g in groups]
         # The successors of a step are read by the estimate of the next.
-        tables = [gram(kernel, landing[g], f.centers) for g, f in zip(groups, [*fits[1:], fits[-1]])]
+        tables = [
+            gram(kernel, landing[g], f.centers) for g, f in zip(groups, [*fits[1:], fits[-1]])
+        ]
         return _Operator(
             kernel,
             stack_padded([fit.centers for fit in fits], "edge"),

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from ... import checks
 from ...engine.one_by_one import one_by_one
@@ -57,7 +57,7 @@ class Polynomial(AbstractMethod):
                 f"limit is {MOST_MONOMIALS:,}. Lower it."
             )
         model, mean, W = learn_model(data, actuation, skill), x.mean(0), whitening(x)
-        radius = np.quantile(np.linalg.norm((x - mean) @ W, axis=1),0.9)
+        radius = np.quantile(np.linalg.norm((x - mean) @ W, axis=1), 0.9)
         frame = Frame(*jax.device_put((mean, W, x.min(0), x.max(0), radius)))
 
         # Samples may be few or repeated, so each node is moved a little towards another.
@@ -97,7 +97,9 @@ class _PolynomialOperator(AbstractModelOperator):
     def quickly(self, objective: Objective, *, every_step: bool) -> tuple[Sweep, Errors]:
         (_, n), r, steps = self.focused.nodes.shape, self.numbers_per_step(), objective.steps
         if self.quick is None:
-            return Sweep(jnp.zeros((steps, r)), jnp.zeros((steps, n, n))), Errors(*jnp.full(2, jnp.inf))
+            return Sweep(jnp.zeros((steps, r)), jnp.zeros((steps, n, n))), Errors(
+                *jnp.full(2, jnp.inf)
+            )
         (coefficients, hessians), errors = self.quick.sweep(objective, every_step=every_step)
         missing = [(0, 0), (0, r - coefficients.shape[1])]
         return Sweep(jnp.pad(coefficients, missing), hessians), errors
@@ -106,7 +108,6 @@ class _PolynomialOperator(AbstractModelOperator):
         self, objective: Objective, sweep: Sweep, errors: Errors, hopeless: Array, thorough: bool
     ) -> tuple[Sweep, Float[Array, ""]]:
         """`sweep` if it is good enough, or else a better one, and its surprise."""
-        if DEBUG: jax.debug.print("errors {}", errors)
         again = lambda: self.quickly(objective, every_step=True)
         # Skipping steps may not be the larger error, so a linear-quadratic task comes out exact.
         sweep, errors = jax.lax.cond(errors.lag <= errors.misfit, lambda: (sweep, errors), again)
@@ -120,7 +121,7 @@ class _PolynomialOperator(AbstractModelOperator):
 
     def cost_faults(self, objective: Objective) -> tuple[Array, Array]:
         faults = lambda cost: jnp.array([undefined(cost).any(), (cost == jnp.inf).any()])
-        nodes = self.focused.nodes
+        nodes = self.focused.nodes if self.quick is None else self.quick.states
         at_step = lambda i: faults(jax.vmap(objective.arrival_cost, (0, None))(nodes, i))
         running = jax.lax.map(at_step, jnp.arange(1 if objective.stationary else objective.steps))
         invalid, infinite = running.any(0) | faults(jax.vmap(objective.final_cost)(nodes))
@@ -142,7 +143,6 @@ class _PolynomialOperator(AbstractModelOperator):
         regret = jnp.nan_to_num(jnp.minimum((costs - least) / scale, 0.5), nan=0.5).mean(1)
         best = regret.argmin()
         surprise = jnp.median(jnp.abs(costs[best] - predicted[best]) / scale)
-        if DEBUG: jax.debug.print("regret {} surprise {}", regret, surprise)
         return sweep(objective, Focus(*(column[best] for column in foci))), surprise
 
     def simulated(self, sweep: Sweep, objective: Objective) -> tuple[Array, Array]:
@@ -155,7 +155,6 @@ class _PolynomialOperator(AbstractModelOperator):
         costs = corrected_cost(Paths(*signals, dt, True, True), task)
         return costs, objective.temperature * jax.vmap(predict)(starts)
 
-import os; DEBUG=os.environ.get("DBG")
 
 class _Greedy(AbstractController):
     cost_to_go: PolynomialCost

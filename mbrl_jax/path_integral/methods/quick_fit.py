@@ -1,5 +1,6 @@
 """The polynomial recursion with one projection for all tasks, so that a batch is matrix products."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -7,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from ..diffusion import Diffusion
+from ..fields import State
 from ..objective import Objective
 from .backup import Dynamics, Sweep, saving, tabulate
 from .monomials import Frame, gaussian_moments, hessian_of, size, table
@@ -43,89 +45,103 @@ class QuickFit(eqx.Module):
     degree: int = eqx.field(static=True)
 
     def sweep(self, objective: Objective, *, every_step: bool) -> tuple[Sweep, Errors]:
-        """The saving is most of the work. Unless `every_step`, it is renewed ever less often."""
-        last = objective.steps - 1
+        """Unless `every_step`, the change in a step is renewed ever less often, and extrapolated.
 
-        def split(values: Array, projection: Array = self.cost_projection) -> tuple[Array, Float[Array, " checks"]]:
-            """The fit, and what it misses at the held-out states."""
-            fit = projection @ values
-            return fit, values[-_CHECKS:] - self.held_out @ fit
+        Arrays here run from the horizon back.
+        """
+        gaps = np.ones(objective.steps, int) if every_step else _gaps(objective.steps)
+        starts = np.cumsum(gaps) - gaps
 
-        costs = lambda step: jax.vmap(objective.arrival_cost, (0, None))(self.states, step)
-        arrival = objective.by_step(lambda step: (*split(costs(step)), costs(step).min()))
-        missed_change = self.dynamics.change[-_CHECKS:] - self.held_out @ self.change
-        size_of = lambda errors: jnp.abs(errors - errors.mean()).mean()
+        def fitted(cost: Callable[[State], Array]) -> tuple[Array, Array, Array]:
+            """The fit, what it misses at the held-out states, and the least value."""
+            values = jax.vmap(cost)(self.states)
+            fit = self.cost_projection @ values
+            return fit, values[-_CHECKS:] - self.held_out @ fit, values.min()
 
-        def renew(θ: Array, step: Array, gap: Array, saved: _Saved) -> _Saved:
-            values = saving(self.dynamics, θ, self.hessian @ θ, self.degree)
-            fit, missed = split(values, self.projection)
-            missed = missed_change @ θ - missed + arrival(step)[1]
-            surprise = jnp.abs(self.held_out @ (fit - saved.fit)).mean()
+        arrival = objective.by_step(lambda i: fitted(lambda x: objective.arrival_cost(x, i)))
+        running = jax.lax.map(arrival, jnp.arange(objective.steps)[::-1])
+        charged, missed_charges, least = (jnp.cumsum(table, 0) for table in running)
+        final, missed_final, least_final = fitted(objective.final_cost)
+
+        def leap(later: tuple[Array, ...], row: tuple[Array, ...]) -> tuple[Any, Any]:
+            """`rest` is J without the running costs, which are added step by step."""
+            (rest, last_rate), (costs, gap, last_gap) = later, row
+            θ = rest + costs
+            hessian = self.hessian @ θ
+            saved = saving(self.dynamics, θ, hessian, self.degree)
+            rate = self.change @ θ - self.projection @ saved
             # Half the last slope: the whole of it is unstable over a long gap.
-            slope = jnp.where(step < last, (fit - saved.renewed) / gap / 2, 0)
-            misfit, lag = saved.errors
-            errors = Errors(misfit + gap * size_of(missed), lag + (gap - 1) / 2 * surprise)
-            return _Saved(fit, fit, slope, errors)
+            slope = jnp.where(last_gap > 0, (rate - last_rate) / jnp.maximum(last_gap, 1) / 2, 0)
+            now = _extrapolated(rest, rate, slope, gap), rate
+            return now, (rest, rate, slope, hessian, saved[-_CHECKS:])
 
-        def step_back(later: tuple[Array, _Saved], row: tuple[Array, Array]) -> tuple[Any, Array]:
-            (θ, saved), (step, gap) = later, row
-            saved = saved._replace(fit=saved.fit + saved.slope)
-            saved = jax.lax.cond(gap > 0, lambda: renew(θ, step, gap, saved), lambda: saved)
-            # The cost of arriving where this step begins is charged in the step before.
-            cost = jnp.where(step > 0, arrival(jnp.maximum(step - 1, 0))[0], 0)
-            return (θ + self.change @ θ - saved.fit + cost, saved), (θ, arrival(step)[2])
+        rows = charged[starts], gaps.astype(float), np.append(0.0, gaps[:-1])
+        (rest, _), (*lines, hessians, saved) = jax.lax.scan(leap, (final, 0 * final), rows)
+        leaps = np.repeat(np.arange(len(gaps)), gaps)[::-1]
+        since = np.arange(objective.steps)[::-1] - starts[leaps]
+        θ = _extrapolated(*(line[leaps] for line in lines), since[:, None]) + charged[::-1]
 
-        final = jax.vmap(objective.final_cost)(self.states)
-        θ, missed = split(final + costs(last))
-        saved = _Saved(*[jnp.zeros_like(θ)] * 3, Errors(size_of(missed), jnp.zeros(())))
-        rows = jnp.arange(objective.steps), _gaps(objective.steps, every_step)[::-1]
-        (θ, saved), (coefficients, least) = jax.lax.scan(step_back, (θ, saved), rows, reverse=True)
-
-        J = self.held_out @ θ
-        cheap = jnp.maximum(jnp.mean(J, where=J <= J.mean()) - final.min() - least.sum(), 0) + 1
-        errors = jax.lax.stop_gradient(Errors(*(error / cheap for error in saved.errors)))
-        return Sweep(coefficients, jnp.tensordot(coefficients, self.hessian, (1, 2))), errors
+        rates, slopes = (line @ self.held_out.T for line in lines[1:])
+        true_rates = (lines[0] + charged[starts]) @ self.dynamics.change[-_CHECKS:].T - saved
+        misses = gaps[:, None] * (true_rates - rates)
+        misses += jnp.diff(missed_charges[starts + gaps - 1], axis=0, prepend=0)
+        misses = jnp.vstack([misses, missed_final])
+        misfit = jnp.abs(misses - misses.mean(1, keepdims=True)).mean(1).sum()
+        surprises = jnp.diff(rates, axis=0) - gaps[:-1, None] * slopes[:-1]
+        lag = jnp.abs(surprises).mean(1) @ (gaps[:-1] - 1) / 2
+        J = self.held_out @ (rest + charged[-1])
+        cheap = jnp.maximum(jnp.mean(J, where=J <= J.mean()) - least_final - least[-1], 0) + 1
+        return Sweep(θ, hessians[leaps]), jax.lax.stop_gradient(Errors(misfit / cheap, lag / cheap))
 
 
-class _Saved(NamedTuple):
-    fit: Float[Array, " r"]
-    renewed: Float[Array, " r"]
-    slope: Float[Array, " r"]
-    errors: Errors
+def _extrapolated(start: Array, rate: Array, slope: Array, steps: Any) -> Array:
+    return start + steps * rate + steps * (steps - 1) / 2 * slope
 
 
-def _gaps(steps: int, every_step: bool) -> Float[np.ndarray, " T"]:
-    """From the horizon back: the steps since the saving was last renewed, where it is due."""
-    gaps, done, gap = np.zeros(steps), 0, 1
+def _gaps(steps: int) -> Int[np.ndarray, " leaps"]:
+    """They are short near the horizon, where J changes fastest."""
+    gaps, done = [], 0
     while done < steps:
-        gaps[done], gap = gap, 1 if every_step else min(1 + done // 3, _LONGEST_GAP)
-        done += gap
-    return gaps
+        gaps.append(min(1 + done // 3, _LONGEST_GAP, steps - done))
+        done += gaps[-1]
+    return np.array(gaps)
 
 
 def quick_fit(
     frame: Frame, pool: Float[np.ndarray, "m n"], degree: int, system: Diffusion, dt: float
 ) -> QuickFit:
-    """The saving has degree 2 (degree - 1), so that many nodes give its projection exactly."""
-    n, exact = pool.shape[1], 2 * (degree - 1)
+    """The saving is interpolated at one degree more, and the interpolant projected exactly."""
+    n, exact = pool.shape[1], min(degree + 1, 2 * (degree - 1))
     r, quadratic = size(n, degree), size(n, 2)
-    values = table(frame, pool, exact)
+    inner = np.asarray(frame.mean) + _WIDTH * (pool - np.asarray(frame.mean))
+    values, inner_values = table(frame, pool, degree), table(frame, inner, exact)
     moments = gaussian_moments(n, exact, _WIDTH)
     # Pivoting picks the nodes that pin a polynomial down best where the weight is.
-    orthonormal = scipy.linalg.solve_triangular(np.linalg.cholesky(moments), values.T, lower=True)
+    orthonormal = scipy.linalg.solve_triangular(
+        np.linalg.cholesky(moments), inner_values.T, lower=True
+    )
     orthonormal /= np.linalg.norm(orthonormal, axis=0)
     chosen = scipy.linalg.qr(orthonormal, mode="r", pivoting=True)[1][: len(moments)]
-    projection = np.linalg.solve(values[chosen].T, np.linalg.solve(moments[:r, :r], moments[:r]).T).T
+    projection = np.linalg.solve(
+        inner_values[chosen].T, np.linalg.solve(moments[:r, :r], moments[:r]).T
+    ).T
 
     # Beyond the frame's radius the polynomial is not used, so its misfit there does not count.
     squares = np.sum(values[:, 1 : n + 1] ** 2, 1)
     held = np.resize(np.flatnonzero(squares <= float(frame.radius) ** 2)[::-1], _CHECKS)
-    fitted = np.arange(min(len(pool) - 2 * _CHECKS, max(1_024, 12 * r)))
+    fitted = np.arange(min(len(pool) - 2 * _CHECKS, max(1_024, 8 * r)))
     root = np.exp(-(squares[fitted] - n) / 4)
-    cost_projection = np.linalg.pinv(values[fitted, :r] * root[:, None]) * root
+    cost_projection = np.linalg.pinv(values[fitted] * root[:, None]) * root
 
     unweighted = lambda projection: np.pad(projection, [(0, 0), (0, _CHECKS)])
-    dynamics = tabulate(frame, jnp.asarray(pool[[*chosen, *held]]), degree, system, jnp.zeros(()), dt)
+    dynamics = tabulate(
+        frame,
+        jnp.asarray(np.vstack([inner[chosen], pool[held]])),
+        degree,
+        system,
+        jnp.zeros(()),
+        dt,
+    )
     nearest = np.linalg.solve(moments[:quadratic, :quadratic], moments[:quadratic, :r])
     parts = (
         pool[[*fitted, *held]],
@@ -134,6 +150,6 @@ def quick_fit(
         dynamics,
         unweighted(projection) @ np.asarray(dynamics.change),
         hessian_of(nearest, n),
-        values[held, :r],
+        values[held],
     )
     return QuickFit(*jax.device_put(parts), degree)

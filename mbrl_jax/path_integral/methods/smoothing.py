@@ -45,7 +45,9 @@ def _sum_line(
     # For a node δ from the middle, the square expands into factors that need no new window.
     δ = np.arange(group) - group // 2
     totals = jnp.exp(least - exponents) @ jnp.exp(2 * stiffness[0] * np.outer(offsets, δ))
-    smoothed = least + stiffness * δ * (δ - 2 * distances) - jnp.log(totals * (stiffness / np.pi) ** 0.5)
+    smoothed = (
+        least + stiffness * δ * (δ - 2 * distances) - jnp.log(totals * (stiffness / np.pi) ** 0.5)
+    )
     return smoothed.ravel()[: len(J)]
 
 
