@@ -10,7 +10,7 @@ from scipy.spatial.distance import cdist
 
 
 def desirability(x, x_next, dt, factors, final):
-    """Ψ(·, 0) as a function. `factors` holds Φ at `x_next` for each step, and `final` is Ψ there."""
+    """Ψ(·, 0) as a function. `factors` holds each step's Φ at `x_next`, and `final` is Ψ there."""
 
     def kernel(a):
         exponents = cdist(a, x, "sqeuclidean")

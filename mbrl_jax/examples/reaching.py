@@ -1,4 +1,4 @@
-"""The reaching task of section 5.2: a five-joint arm keeps its hand on a plane, and ends on a target.
+"""The task of section 5.2: a five-joint arm keeps its hand on a plane, and ends on a target.
 
 The paper gives no dimensions or weights, so these are our reconstruction.
 """

@@ -13,7 +13,7 @@ from ..adp.regional import regional
 from ..approximators.points import grid
 from ..systems.control_affine import ControlAffine
 from ..systems.problem import Problem
-from .example import Example
+from .example import Demonstration, Example
 
 _PAIRS = ((0, 2), (1, 3), (1, 2), (0, 3), (0, 1), (2, 3), (0, 0), (1, 1), (2, 2), (3, 3))
 
@@ -54,3 +54,7 @@ def _inverse_mass(elbow: Float[Array, ""], inertia: Array) -> Float[Array, "2 2"
     coupling = inertia[2] * jnp.cos(elbow)
     a, b, d = inertia[0] + 2 * coupling, inertia[1] + coupling, inertia[1]
     return jnp.array([[d, -b], [-b, a]]) / (a * d - b**2)
+
+
+def demonstrate() -> Demonstration:
+    return example().demonstrate()

@@ -12,7 +12,7 @@ from ..approximators.bases import Monomials
 from ..approximators.points import grid
 from ..systems.control_affine import ControlAffine
 from ..systems.problem import Problem
-from .example import Example
+from .example import Demonstration, Example
 
 
 def f(x: Float[Array, " 2"]) -> Float[Array, " 2"]:
@@ -35,3 +35,7 @@ def example() -> Example:
         feature_names=("x1²", "x1 x2", "x2²"),
         ideal_weights=(0.5, 0.0, 1.0),
     )
+
+
+def demonstrate() -> Demonstration:
+    return example().demonstrate()

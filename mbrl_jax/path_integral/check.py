@@ -54,8 +54,8 @@ def _describe(
 ) -> str:
     outliers, typical, outside = rest
     text = (
-        f"{'ok' if ok else 'failed'}: predicted {predicted:.4g}, simulated {cost:.4g} ± {error:.2g}, "
-        f"importance-sampling bound {bound:.4g}."
+        f"{'ok' if ok else 'failed'}: predicted {predicted:.4g}, "
+        f"simulated {cost:.4g} ± {error:.2g}, importance-sampling bound {bound:.4g}."
     )
     if outliers:
         text += (
@@ -89,11 +89,11 @@ def check(
 def _summarise(
     paths: Any, task: Any, λ: Array, predicted: Array, covered: Array, tolerance: float
 ) -> Check:
-    costs = jnp.nan_to_num(corrected_cost(paths, task), nan=jnp.inf, posinf=jnp.inf)
+    costs = corrected_cost(paths, task)
     cost, count = costs.mean(-1), costs.shape[-1]
     bound = -λ * (jax.nn.logsumexp(-costs / λ, -1) - np.log(count))
     typical = costs < (bound + 10 * jnp.abs(bound) + _OUTLIER * λ)[..., None]
-    outside = 1 - covered.mean((-2, -1))
+    outside = 1 - covered.mean((-2, -1), float)
     agrees = jnp.abs(cost - predicted) <= tolerance * jnp.maximum(jnp.abs(predicted), λ)
     return Check(
         agrees & jnp.isfinite(predicted) & (outside <= _MOST_OUTSIDE),
@@ -101,7 +101,7 @@ def _summarise(
         cost,
         costs.std(-1) / np.sqrt(count - 1),
         bound,
-        jnp.mean(~typical, -1),
+        jnp.mean(~typical, -1, float),
         jnp.mean(costs, -1, where=typical),
         outside,
     )

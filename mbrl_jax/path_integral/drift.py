@@ -11,7 +11,6 @@ from jaxtyping import Array, Float
 
 from .diffusion import Actuation
 from .fields import AbstractTraceable, State, Time
-from .kernels import some_of
 from .regression import Fit, merged, regress
 from .transitions import Transitions
 
@@ -50,13 +49,9 @@ class Learned(NamedTuple):
     doubt: float
 
 
-def times_of(data: Transitions) -> Float[np.ndarray, " m"]:
-    return np.zeros(len(data)) if data.t is None else np.asarray(data.t)
-
-
 def uncontrolled_rates(data: Transitions, actuation: Actuation) -> Float[np.ndarray, "m n"]:
     """(x' - x) / dt - B u, which is f plus noise."""
-    x, t = np.asarray(data.x), times_of(data)
+    x, t = np.asarray(data.x), data.times
     rates = (np.asarray(data.x_next) - x) / data.dt
     for start in range(0, len(x), _BLOCK) if data.u is not None else ():
         block, u = slice(start, start + _BLOCK), np.asarray(data.u)
@@ -65,22 +60,21 @@ def uncontrolled_rates(data: Transitions, actuation: Actuation) -> Float[np.ndar
 
 
 def learn_drift(data: Transitions, actuation: Actuation) -> Learned:
-    x, t, rates = np.asarray(data.x), times_of(data), uncontrolled_rates(data, actuation)
+    x, t, rates = np.asarray(data.x), data.times, uncontrolled_rates(data, actuation)
     # A row that is repeated exactly is one observation.
     mix = np.random.default_rng(0).integers(2**62, size=(2, x.shape[1]), dtype=np.uint64) * 2 + 1
     bits = lambda a: np.ascontiguousarray(a).view(np.uint64) ^ (a.view(np.uint64) >> 32)
     first = np.unique(bits(x) @ mix[0] + bits(rates) @ mix[1], return_index=True)[1]
     x, t, rates = x[first], t[first], rates[first]
 
-    resolution = 1e-14 * np.abs(x).max(0) / data.dt
+    single = (data.x_next.astype(np.float32) == data.x_next).all()
+    resolution = (1e-7 if single else 1e-14) * np.abs(x).max(0) / data.dt
     may_vary = data.time_varying is not False and np.ptp(t) > 0
     choices = [False] * (not (may_vary and data.time_varying)) + [True] * bool(may_vary)
     fits = [_fit(np.column_stack([x, t]) if timed else x, rates, resolution) for timed in choices]
     best = fits[-1] if _time_matters(fits[0], fits[-1]) else fits[0]
 
-    probes = some_of(np.arange(len(x)), 256)
-    B, root = map(np.asarray, actuation.at(x[probes], t[probes]))
-    stated = ((B @ root) ** 2).sum(2).mean(0) / data.dt
+    stated = (data.spreads(actuation) ** 2).sum(2).mean(0) / data.dt**2
     _compare_noise(best.scatter, stated, len(x))
     scale = x.var(0)
     error = best.fit.squared_error / np.maximum(best.rows - best.fit.freedom, 1)

@@ -14,8 +14,6 @@ from ..engine.context import exact_products, is_tracing, uses_float64
 from ..engine.function import pin
 from .coverage import Coverage, coverage
 from .diffusion import Actuation, Diffusion
-from .drift import times_of
-from .kernels import some_of
 from .methods.grid import Grid
 from .methods.method import AbstractMethod, AbstractOperator, first_verdict
 from .methods.model_based import AbstractModelOperator
@@ -163,7 +161,7 @@ def embed(
         skill and skill.objective,
         type(method).__name__,
         data.dt,
-        float(times_of(data).max()) + data.dt,
+        float(data.times.max()) + data.dt,
         uses_float64(),
     )
 
@@ -174,9 +172,8 @@ def _check_actuation(actuation: Actuation, data: Transitions) -> None:
             "`input_matrix` or `noise` depends on time, so `data` needs `t`, the time at which "
             "each step began. `pi.sample` records it when given `horizon`."
         )
-    rows = some_of(np.arange(len(data)), 1_024)
-    B, root = map(np.asarray, actuation.at(np.asarray(data.x)[rows], times_of(data)[rows]))
-    if not (np.isfinite(B @ root).all() and (B @ root).any()):
+    spreads = data.spreads(actuation)
+    if not (np.isfinite(spreads).all() and spreads.any()):
         raise ValueError(
             "`input_matrix` must be finite and not zero, and `noise` positive definite, at the "
             "states in `data`."
@@ -184,7 +181,7 @@ def _check_actuation(actuation: Actuation, data: Transitions) -> None:
     for name, given in (("u", data.u), ("increments", data.increments)):
         if given is not None:
             reason = "it has a column for each column of `input_matrix`"
-            checks.shaped(f"`{name}`", given.shape, (len(data), B.shape[-1]), reason)
+            checks.shaped(f"`{name}`", given.shape, (len(data), spreads.shape[-1]), reason)
 
 
 def _check_skill(skill: Any, data: Transitions) -> None:

@@ -86,7 +86,7 @@ def regress(rows: _Rows, resolution: Float[np.ndarray, " n"], epsilon: float) ->
 def _search(
     fit_at: Any, lengths: Float[np.ndarray, " p"], most_centers: int, enough: np.ndarray
 ) -> Fit:
-    """Halves the lengths until the evidence falls, the error is small enough, or centres run out."""
+    """Halves the lengths until the evidence falls, the error is negligible, or centres run out."""
     best, lengths = fit_at(2 * lengths), lengths
     for _ in range(7):
         if (best.squared_error <= enough).all():

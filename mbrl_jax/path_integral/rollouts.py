@@ -183,4 +183,4 @@ def corrected_cost(paths: Paths, task: Task) -> Float[Array, "*batch"]:
     term = lambda x, t, u, increment: 2 * u @ task.input_weight(x, t, len(u)) @ increment
     terms = jnp.vectorize(term, signature="(n),(),(k),(k)->()")
     extra = terms(paths.x[..., :-1, :], paths.t[:-1], paths.u, paths.increments).sum(-1)
-    return jnp.where(paths.ok, paths.cost + extra, jnp.inf)
+    return jnp.nan_to_num(paths.cost + extra, nan=jnp.inf, posinf=jnp.inf, neginf=-jnp.inf)

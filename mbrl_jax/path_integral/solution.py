@@ -50,7 +50,9 @@ class Solution(AbstractController):
         if codes.ndim == 0:
             return EXPLANATIONS[Verdict(int(codes))]
         kinds, counts = np.unique(codes, return_counts=True)
-        return "\n".join(f"{k}: {EXPLANATIONS[Verdict(c)]}" for c, k in zip(kinds, counts))
+        return "\n".join(
+            f"{k}: {EXPLANATIONS[Verdict(c)]}" for c, k in zip(kinds, counts, strict=True)
+        )
 
     @property
     def temperature(self) -> Float[Array, "*batch"]:
@@ -140,8 +142,8 @@ class Solution(AbstractController):
     def _states(self, x: ArrayLike, name: str = "x") -> Any:
         if self.code.ndim:
             raise ValueError(
-                f"This is a batch of {self.code.size} solutions. Query it under `jax.vmap`, or take "
-                "one with `jax.tree.map(lambda leaf: leaf[i], solutions)`."
+                f"This is a batch of {self.code.size} solutions. Query it under `jax.vmap`, or "
+                "take one with `jax.tree.map(lambda leaf: leaf[i], solutions)`."
             )
         return as_states(name, x, self.coverage.lower.shape[-1])
 

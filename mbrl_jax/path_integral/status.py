@@ -24,8 +24,8 @@ EXPLANATIONS = {
     Verdict.OK: "ok",
     Verdict.INACCURATE: (
         "the costs that it predicts differ from those of its policy on the learned model. "
-        "No polynomial fits this task over all of the data: gather them closer to where the plant "
-        "will run, or smooth the costs"
+        "Gather the data closer to where the plant will run, smooth the costs, or give `Grid` more "
+        "`nodes`"
     ),
     Verdict.TOO_FEW_SAMPLES: (
         "there are too few samples for this horizon: the error of the learned drift outweighs the "

@@ -16,8 +16,9 @@ from ..approximators.points import box_corners, sobol
 from ..engine.context import exact_products
 from ..engine.function import pin
 from .controller import AbstractController, as_controller, checked_key
-from .diffusion import Diffusion, checked_system
+from .diffusion import Actuation, Diffusion, checked_system
 from .fields import positive_number
+from .kernels import some_of
 from .task import count_steps
 
 MOST_TRANSITIONS = 2**23
@@ -72,6 +73,17 @@ class Transitions(eqx.Module):
 
     def __len__(self) -> int:
         return len(self.x)
+
+    @property
+    def times(self) -> Float[np.ndarray, " m"]:
+        return np.zeros(len(self)) if self.t is None else np.asarray(self.t)
+
+    def spreads(self, actuation: Actuation) -> Float[np.ndarray, "P n k"]:
+        """The matrix of a step's noise, at some of the rows."""
+        x, t = some_of(np.asarray(self.x), 1_024), some_of(self.times, 1_024)
+        rows = slice(None if actuation.reads("x") or actuation.reads("t") else 1)
+        B, root = map(np.asarray, actuation.at(x[rows], t[rows]))
+        return (B @ root).astype(float) * self.dt**0.5
 
 
 def _rows(name: str, value: Any, count: int | None = None) -> checks.Numbers:

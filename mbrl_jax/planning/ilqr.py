@@ -62,7 +62,7 @@ def ilqr(
         return jacobian, *effort, *_quadratic(lambda x: arrival_cost(x, i), x_next)
 
     def backward(nominal: Trajectory, damping: Array) -> tuple[Array, Array, Array]:
-        """The change of input, the gains and the expected saving; NaN if the model has no minimum."""
+        """The change of input, the gains and the expected saving; NaN if there is no minimum."""
 
         def step(later: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[tuple, tuple]:
             jacobian, effort_slope, effort_curvature, slope, curvature = row

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from ..fields import State
+from .lattice import Lattice
 from .method import undefined
 
 # Stands for infinity, in units of λ. Its square is finite in float32.
@@ -14,7 +15,7 @@ FORBIDDEN = 1e15
 
 
 def node_costs(
-    cost: Callable[[State], Array], nodes: Float[Array, "*shape n"], spacing: State, axes: list[int]
+    cost: Callable[[State], Array], lattice: Lattice, axes: list[int]
 ) -> tuple[Float[Array, "*shape"], Bool[Array, "*shape"]]:
     """The cost, and where it is undefined.
 
@@ -22,13 +23,13 @@ def node_costs(
     nodes alone, a wall would move by up to half a cell. The average suits only an axis whose noise
     spans a cell; along any other it would let paths into the wall.
     """
-    raw = jnp.vectorize(cost, signature="(n)->()")
+    raw, nodes = jnp.vectorize(cost, signature="(n)->()"), lattice.nodes
     bounded = lambda values: jnp.where(undefined(values), FORBIDDEN, jnp.minimum(values, FORBIDDEN))
     at_nodes = raw(nodes)
     plain = averaged = bounded(at_nodes)
     halvings = 12 if plain.ndim == 1 else 5
     for axis in axes:
-        step = jnp.diag(spacing)[axis]
+        step = lattice.cells[:, axis]
         along = lambda θ, step=step: bounded(raw(nodes + θ[..., None] * step))
         θ, near, far, jumps = _find_jumps(along, plain, axis, halvings)
         ahead = jumps * (1 - θ) ** 2 / 2

@@ -13,35 +13,20 @@ from ... import checks
 from ...engine.one_by_one import one_by_one
 from ..coverage import Coverage
 from ..diffusion import Actuation, Diffusion
-from ..drift import times_of
-from ..fields import State
-from ..kernels import some_of
+from ..fields import State, Time
 from ..objective import Objective, Step, once_if
 from ..status import Verdict
 from ..transitions import Transitions
 from .edges import FORBIDDEN, node_costs
 from .interpolation import extend, interpolate
+from .lattice import BUDGETS, LEAST_RESOLVED, Lattice, deviations, lattice_for
 from .method import AbstractCostToGo, AbstractMethod, AbstractOperator, first_verdict
 from .model_based import AbstractModelOperator, learn_model
 from .smoothing import smooth_by_parabola, smooth_by_sum
+from .trial import LARGEST_SURPRISE, surprise, trial
 
 MOST_NODES = 2**22
-_MARGIN = 0.08
-_LEAST_RESOLVED, _WINDOW = 0.8, 5.5  # Cells in a standard deviation; deviations in a sum.
-
-
-class _Budget(NamedTuple):
-    cells_per_deviation: float
-    plain: int  # Nodes along an axis whose noise is absent or too fine to resolve.
-    least: int
-    total: int
-
-
-_BUDGETS = {
-    1: _Budget(7.0, 1_024, 128, 8_192),
-    2: _Budget(1.25, 128, 64, 65_536),
-    3: _Budget(1.0, 32, 32, 65_536),
-}
+_WINDOW = 5.5  # Standard deviations to each side in a sum.
 
 
 class Grid(AbstractMethod):
@@ -55,59 +40,37 @@ class Grid(AbstractMethod):
     nodes: tuple[int, ...] | None = eqx.field(static=True)
 
     def __init__(self, nodes: Any = None):
-        counts = None if nodes is None else np.ravel(nodes).tolist()
-        self.nodes = counts and tuple(checks.count("nodes", k, least=8) for k in counts)
+        counts = [] if nodes is None else np.ravel(nodes).tolist()
+        self.nodes = tuple(checks.count("nodes", k, least=8) for k in counts) or None
 
     def fit(
         self, data: Transitions, actuation: Actuation, coverage: Coverage, skill: Any
     ) -> AbstractOperator:
-        x, t = np.asarray(data.x), times_of(data)
-        lower, upper, n = x.min(0), x.max(0), x.shape[1]
-        span = (upper - lower) * (1 + 2 * _MARGIN)
-        probes = some_of(np.arange(len(x)), 1_024)
-        B, root = map(np.asarray, actuation.at(x[probes], t[probes]))
-        spreads = B @ root * data.dt**0.5
-        covariances = spreads @ spreads.mT
-        σ = np.sqrt(np.einsum("pii->pi", covariances))
-        correlations = np.abs(covariances) * (1 - np.eye(n))
-        aligned = bool((correlations <= 1e-6 * σ[:, None] * σ[..., None]).all())
+        x, spreads = np.asarray(data.x), data.spreads(actuation)
+        lattice = lattice_for(x, spreads, self._shape(x.shape[1]))
+        spreads = np.asarray(lattice.to_cells) @ spreads
+        σ, aligned = deviations(spreads)
+        columns = np.moveaxis(np.eye(x.shape[1]) * σ[:, None] if aligned else spreads, -1, 0)
+        constant = not actuation.reads("x")
+        plan = tuple(_plan(column, j, constant) for j, column in enumerate(columns) if column.any())
 
-        shape = self._shape(span, σ.min(0) * aligned)
-        spacing = span / (np.array(shape) - 1)
-        directions = np.eye(n) * σ[:, None] if aligned else spreads
-        columns, constant = directions.transpose(2, 0, 1) / spacing, not actuation.reads("x")
-        plan = tuple(_plan(column, j, constant) for j, column in enumerate(columns))
         model = learn_model(data, actuation, skill)
-        lattice = _Lattice(*jax.device_put(((lower + upper - span) / 2, spacing)), shape)
         moves, covered = _survey(lattice, model.system, coverage, data.dt)
-        # Drift may carry a node this far out of the grid.
-        farthest = np.abs(np.asarray(moves)).reshape(-1, n).max(0)
-        ghosts = tuple(
-            int(min(2 ** np.ceil(np.log2(far + 2)), k)) for far, k in zip(farthest, shape)
-        )
-        plan = tuple(noise for noise in plan if noise.axes)
-        return _GridOperator(model, lattice, moves, covered, plan, aligned, ghosts)
+        # The drift may carry a node this far out of the grid.
+        farthest = np.abs(np.asarray(moves)).reshape(-1, x.shape[1]).max(0)
+        ghosts = np.minimum(2 ** np.ceil(np.log2(farthest + 2)), lattice.shape).astype(int).tolist()
+        return _GridOperator(model, lattice, coverage, moves, covered, plan, aligned, tuple(ghosts))
 
-    def _shape(self, span: np.ndarray, σ: np.ndarray) -> tuple[int, ...]:
-        n = len(span)
-        if self.nodes is not None:
-            shape = self.nodes * n if len(self.nodes) == 1 else self.nodes
-            checks.shaped("`nodes`", (len(shape),), (n,), "give one for each entry of the state")
-            if math.prod(shape) > MOST_NODES:
-                raise ValueError(
-                    f"`nodes` makes {math.prod(shape):,}; the limit is {MOST_NODES:,}."
-                )
-            return shape
-        if n not in _BUDGETS:
-            raise ValueError(f"For {n} states, pass `nodes` to `Grid`, or use the default method.")
-        budget = _BUDGETS[n]
-        deviations = span / np.where(σ > 0, σ, np.inf)
-        for density in np.geomspace(budget.cells_per_deviation, 1.05 * _LEAST_RESOLVED, 8):
-            wanted = np.maximum(np.ceil(deviations * density / 8) * 8, budget.least)
-            shape = np.where(σ > 0, wanted, budget.plain)
-            if shape.prod() <= budget.total:
-                return tuple(int(k) for k in shape)
-        return (budget.plain,) * n
+    def _shape(self, states: int) -> tuple[int, ...] | None:
+        if self.nodes is None:
+            if states not in BUDGETS:
+                raise ValueError(f"For {states} states, give `Grid` its `nodes`, or leave it out.")
+            return None
+        shape = self.nodes * states if len(self.nodes) == 1 else self.nodes
+        checks.shaped("`nodes`", (len(shape),), (states,), "give one for each entry of the state")
+        if (total := math.prod(shape)) > MOST_NODES:
+            raise ValueError(f"`nodes` makes {total:,}, and the limit is {MOST_NODES:,}. Lower it.")
+        return shape
 
 
 class _Noise(NamedTuple):
@@ -121,41 +84,21 @@ class _Noise(NamedTuple):
 
 
 def _plan(direction: Float[np.ndarray, "probes n"], column: int, constant: bool) -> _Noise:
-    axes = tuple(np.flatnonzero(direction.any(0)).tolist())
-    cells = np.abs(direction).max(1)
-    resolved = len(axes) == 1 and cells.min() >= _LEAST_RESOLVED and cells.max() <= 64
-    reach = 2 * math.ceil(cells.max() * (_WINDOW if resolved else 2) / 2) + 2 * (not resolved)
-    group = min(round(2.4 * cells.min()), 8) if constant and resolved else 1
-    return _Noise(column, axes, bool(resolved), reach, group)
+    axes, cells = tuple(np.flatnonzero(direction.any(0)).tolist()), np.abs(direction).max(1)
+    if len(axes) > 1 or cells.min() < LEAST_RESOLVED or cells.max() > 64:
+        return _Noise(column, axes, False, 2 * math.ceil(cells.max()) + 2, 1)
+    group = min(round(2.4 * cells.min()), 8) if constant else 1
+    return _Noise(column, axes, True, 2 * math.ceil(cells.max() * _WINDOW / 2), group)
 
 
-class _Lattice(eqx.Module):
-    origin: State
-    spacing: State
-    shape: tuple[int, ...] = eqx.field(static=True)
-
-    @property
-    def indices(self) -> Float[Array, "*shape n"]:
-        return jnp.moveaxis(jnp.indices(self.shape, float), 0, -1)
-
-    @property
-    def nodes(self) -> Float[Array, "*shape n"]:
-        return self.origin + self.spacing * self.indices
-
-    def map(self, function: Any, *fields: Array) -> Array:
-        """`function` at each node's entry of the fields, in blocks to bound its memory."""
-        flat = tuple(field.reshape(-1, field.shape[-1]) for field in fields)
-        values = jax.lax.map(lambda entries: function(*entries), flat, batch_size=8_192)
-        return values.reshape(*self.shape, *values.shape[1:])
-
-    def moves(self, system: Diffusion, t: Any, dt: float) -> Float[Array, "*shape n"]:
-        """The cells by which the drift moves each node in a step."""
-        return self.map(lambda x: system.drift(x, t), self.nodes) * dt / self.spacing
+def _moves(lattice: Lattice, system: Diffusion, t: Time, dt: float) -> Float[Array, "*shape n"]:
+    """The cells by which the drift moves each node in a step."""
+    return lattice.map(lambda x: lattice.to_cells @ system.drift(x, t) * dt, lattice.nodes)
 
 
-@eqx.filter_jit
-def _survey(lattice: _Lattice, system: Diffusion, coverage: Coverage, dt: float) -> Any:
-    return lattice.moves(system, 0.0, dt), lattice.map(coverage, lattice.nodes)
+@jax.jit
+def _survey(lattice: Lattice, system: Diffusion, coverage: Coverage, dt: float) -> Any:
+    return _moves(lattice, system, 0.0, dt), lattice.map(coverage, lattice.nodes)
 
 
 class _Table(AbstractCostToGo):
@@ -163,27 +106,26 @@ class _Table(AbstractCostToGo):
 
     tables: Float[Array, "T *shape"]
     offsets: Float[Array, " T"]
-    lattice: _Lattice
+    lattice: Lattice
     drift: Any
     dt: float = eqx.field(static=True)
 
     def _read(self, x: State, step: Step) -> tuple[Array, State, State]:
         """The value and its slope at the nearest point of the grid, and the way from there."""
         landing = x + self.drift(x, step * self.dt) * self.dt
-        position = (landing - self.lattice.origin) / self.lattice.spacing
+        position = self.lattice.to_cells @ (landing - self.lattice.origin)
         # Strictly inside, where the slope of the table is whole.
         inside = jnp.clip(position, 1.01, np.array(self.lattice.shape) - 2.01)
-        axes = range(1, len(x) + 1)
-        read = lambda at: interpolate(self.tables, jnp.append(step, at), axes)
+        read = lambda at: interpolate(self.tables, jnp.append(step, at), range(1, len(x) + 1))
         return *jax.value_and_grad(read)(inside), position - inside
 
     def __call__(self, x: State, step: Step, spread: Array) -> Float[Array, ""]:
         value, slope, beyond = self._read(x, step)
-        value = jnp.maximum(value + slope @ beyond, 0)
+        value += jnp.maximum(slope @ beyond, -jnp.abs(value))
         return jnp.where(value < 1e-3 * FORBIDDEN, value + self.offsets[step], jnp.inf)
 
     def shift(self, x: State, step: Step, spread: Array) -> Float[Array, " k"]:
-        in_cells = spread / self.lattice.spacing[:, None]
+        in_cells = self.lattice.to_cells @ spread
         shift = -in_cells.T @ self._read(x, step)[1]
         # Deep inside a wall the slope is vast, and no move need cross the grid.
         crossings = jnp.abs(in_cells @ shift / np.array(self.lattice.shape)).max()
@@ -191,7 +133,8 @@ class _Table(AbstractCostToGo):
 
 
 class _GridOperator(AbstractModelOperator):
-    lattice: _Lattice
+    lattice: Lattice
+    coverage: Coverage
     moves: Float[Array, "*shape n"]
     covered: Bool[Array, "*shape"]
     plan: tuple[_Noise, ...] = eqx.field(static=True)
@@ -201,38 +144,41 @@ class _GridOperator(AbstractModelOperator):
     def numbers_per_step(self) -> int:
         return math.prod(self.lattice.shape)
 
+    @property
+    def resolved_axes(self) -> list[int]:
+        return [noise.axes[0] for noise in self.plan if noise.resolved]
+
     def recurse(self, objective: Objective, thorough: bool) -> tuple[AbstractCostToGo, Array]:
         tables, offsets, invalid = one_by_one(_GridOperator.sweep)(self, objective)
         result = _Table(tables, offsets, self.lattice, self.model.system.f, self.model.dt)
+        doubtful = False
+        if len(self.resolved_axes) < len(self.lattice.shape):  # Then a cell may hide detail.
+            starts = (self.coverage.anchors + self.coverage.anchors.mean(0)) / 2
+            costs = trial(self.model, *jax.lax.stop_gradient((result, objective)), starts)
+            doubtful = surprise(*costs, objective.temperature) > LARGEST_SURPRISE
         return result, first_verdict(
             (invalid > 0, Verdict.COST_UNDEFINED),
             (offsets[0] > 1e-3 * FORBIDDEN, Verdict.INFEASIBLE),
             (jnp.isnan(offsets[0]), Verdict.DIVERGED),
+            (doubtful, Verdict.INACCURATE),
         )
 
-    def dynamics(self, t: Float[Array, ""]) -> tuple[Array, Float[Array, "*shape n columns"]]:
+    def dynamics(self, t: Time) -> tuple[Array, Float[Array, "*shape n columns"]]:
         """The drift and the noise of a step, in cells."""
         lattice, system, dt = self.lattice, self.model.system, self.model.dt
-        moves = lattice.moves(system, t, dt) if system.f.reads("t") else self.moves
-        # The noise that arrives at a node set out from one drift back.
-        origins = lattice.nodes - moves * lattice.spacing
-        origins = jnp.clip(origins, *self._bounds())
-        spreads = lattice.map(lambda x: system.actuation.spread(x, t, dt), origins)
-        spreads = spreads / lattice.spacing[:, None]
+        moves = _moves(lattice, system, t, dt) if system.f.reads("t") else self.moves
+        # The noise that arrives at a node set out one drift back. B may be undefined off the data.
+        origins = lattice.nodes - moves @ lattice.cells.T
+        origins = jnp.clip(origins, self.coverage.lower, self.coverage.upper)
+        in_cells = lambda x: lattice.to_cells @ system.actuation.spread(x, t, dt)
+        spreads = jnp.nan_to_num(lattice.map(in_cells, origins))
         if self.aligned:
             spreads = jnp.linalg.norm(spreads, axis=-1)[..., None] * jnp.eye(len(lattice.shape))
         return moves, spreads
 
-    def _bounds(self) -> tuple[State, State]:
-        """The box of the data. B and the noise may be undefined in the margin around it."""
-        span = self.lattice.spacing * (np.array(self.lattice.shape) - 1)
-        margin = span * _MARGIN / (1 + 2 * _MARGIN)
-        return self.lattice.origin + margin, self.lattice.origin + span - margin
-
     def sweep(self, objective: Objective) -> tuple[Array, Array, Array]:
         lattice, axes = self.lattice, range(len(self.lattice.shape))
-        resolved = [noise.axes[0] for noise in self.plan if noise.resolved]
-        tabulate = lambda cost: node_costs(cost, lattice.nodes, lattice.spacing, resolved)
+        tabulate = lambda cost: node_costs(cost, lattice, self.resolved_axes)
         arrival = objective.by_step(lambda i: tabulate(lambda x: objective.arrival_cost(x, i)))
         dynamics = once_if(not self.time_varying, lambda i: self.dynamics(objective.time(i)))
 
@@ -242,9 +188,9 @@ class _GridOperator(AbstractModelOperator):
             J = jnp.minimum(J + cost, FORBIDDEN)
             least = jax.lax.stop_gradient(J.min())
             J, offset = J - least, offset + least
-            for column, along, is_resolved, reach, group in self.plan:
-                if is_resolved:
-                    σ = jnp.maximum(jnp.abs(spreads[..., along[0], column]), _LEAST_RESOLVED / 2)
+            for column, along, resolved, reach, group in self.plan:
+                if resolved:
+                    σ = jnp.maximum(jnp.abs(spreads[..., along[0], column]), LEAST_RESOLVED / 2)
                     J = smooth_by_sum(J, σ, along[0], reach, group)
                 else:
                     J = smooth_by_parabola(J, spreads[..., column], along, reach)

@@ -32,7 +32,7 @@ def interpolate(
 
 
 def extend(table: Float[Array, "*shape"], widths: Sequence[int]) -> Float[Array, "..."]:
-    """A non-negative table, continued by `widths` nodes at both ends of each axis."""
+    """A table, continued by `widths` nodes at both ends of each axis, but never far below zero."""
     for axis, width in enumerate(widths):
         if width:
             lines = jnp.moveaxis(table, axis, -1)
@@ -48,7 +48,7 @@ def _continued(edge: Float[Array, "... 4"], width: int) -> Float[Array, "... wid
     near, far = a - b, b - c + curvature
     slope = jnp.where(jnp.abs(near) < jnp.abs(far), near, far)
     steps = jnp.arange(1, width + 1)
-    return jnp.maximum(a + steps * slope + steps * (steps + 1) / 2 * curvature, 0)
+    return jnp.maximum(a + steps * slope + steps * (steps + 1) / 2 * curvature, -1)
 
 
 def _curvature(a: Array, b: Array, c: Array, d: Array) -> Array:

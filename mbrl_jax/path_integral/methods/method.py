@@ -38,7 +38,7 @@ class AbstractOperator(eqx.Module):
 
     @property
     def can_cut_short(self) -> bool:
-        """Whether, unless `thorough`, it fails where it would need parts that are slow to compile."""
+        """Whether, unless `thorough`, it leaves out remedies that are slow to compile."""
         return False
 
     def numbers_per_step(self) -> int:

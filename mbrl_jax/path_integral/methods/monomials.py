@@ -69,7 +69,7 @@ def hessian_of(quadratic: Any, states: int) -> Any:
 
 
 class Frame(eqx.Module):
-    """The coordinates z = (x - mean) @ whitening, and the region in which polynomials are trusted."""
+    """The coordinates z = (x - mean) @ whitening, and where polynomials are trusted."""
 
     mean: State
     whitening: Float[Array, "n n"]

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from ... import checks
 from ..coverage import Coverage
 from ..diffusion import Actuation
-from ..drift import learn_drift, times_of, uncontrolled_rates
+from ..drift import learn_drift, uncontrolled_rates
 from ..fields import State
 from ..kernels import (
     Gaussian,
@@ -85,9 +85,8 @@ class KernelOperator(AbstractMethod):
             weights = np.asarray(_likelihood_ratio(pushes, normals))
         fits = [fit_ridge(kernel, x[g], weights[g], self.ridge, self.rank) for g in groups]
         # The successors of a step are read by the estimate of the next.
-        tables = [
-            gram(kernel, landing[g], f.centers) for g, f in zip(groups, [*fits[1:], fits[-1]])
-        ]
+        readers = [fit.centers for fit in (*fits[1:], fits[-1])]
+        tables = [gram(kernel, landing[g], z) for g, z in zip(groups, readers, strict=True)]
         return _Operator(
             kernel,
             stack_padded([fit.centers for fit in fits], "edge"),
@@ -104,7 +103,7 @@ class KernelOperator(AbstractMethod):
 def _rows_by_step(data: Transitions) -> list[Int[np.ndarray, " rows"]]:
     if data.t is None:
         raise ValueError("`shared=False` needs `t` in the transitions, to tell the steps apart.")
-    steps = np.rint(times_of(data) / data.dt).astype(int)
+    steps = np.rint(data.times / data.dt).astype(int)
     present, counts = np.unique(steps, return_counts=True)
     if (present != np.arange(len(present))).any():
         raise ValueError(
@@ -116,7 +115,7 @@ def _rows_by_step(data: Transitions) -> list[Int[np.ndarray, " rows"]]:
 
 def _standardised(data: Transitions, actuation: Actuation) -> tuple[np.ndarray, np.ndarray]:
     """u dt and Δξ of each transition, in standard deviations of its noise."""
-    x, t = np.asarray(data.x), times_of(data)
+    x, t = np.asarray(data.x), data.times
     B, root = map(np.asarray, actuation.at(x, t))
     increments = data.increments
     if increments is None:

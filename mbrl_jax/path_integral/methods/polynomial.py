@@ -11,12 +11,9 @@ from jaxtyping import Array, Float
 
 from ... import checks
 from ...engine.one_by_one import one_by_one
-from ..controller import AbstractController
 from ..coverage import Coverage, whitening
 from ..diffusion import Actuation
-from ..fields import State, Time, step_at
 from ..objective import Objective
-from ..rollouts import Paths, corrected_cost, simulate_paths
 from ..status import Verdict
 from ..transitions import Transitions
 from .backup import PolynomialCost, Sweep
@@ -25,10 +22,11 @@ from .method import AbstractCostToGo, AbstractMethod, AbstractOperator, first_ve
 from .model_based import AbstractModelOperator, learn_model
 from .monomials import Frame, size
 from .quick_fit import Errors, QuickFit, quick_fit
+from .trial import LARGEST_SURPRISE, relative, surprise, trial
 
 MOST_MONOMIALS = 2_000
 _POOL, _TRIALS = 4_096, 128
-_LARGEST_MISFIT, _LARGEST_SURPRISE = 0.3, 0.25
+_LARGEST_MISFIT = 0.3
 
 
 class Polynomial(AbstractMethod):
@@ -86,12 +84,12 @@ class _PolynomialOperator(AbstractModelOperator):
         invalid, infinite = self.cost_faults(objective)
         sweep, errors = self.quickly(objective, every_step=False)
         mend = functools.partial(_PolynomialOperator.mended, thorough=thorough)
-        sweep, surprise = one_by_one(mend)(self, objective, sweep, errors, invalid | infinite)
+        sweep, surprised = one_by_one(mend)(self, objective, sweep, errors, invalid | infinite)
         return self.cost_to_go(sweep), first_verdict(
             (invalid, Verdict.COST_UNDEFINED),
             (infinite, Verdict.COST_INFINITE),
             (~jnp.isfinite(sweep.coefficients.sum()), Verdict.DIVERGED),
-            (~(surprise < _LARGEST_SURPRISE), Verdict.INACCURATE),
+            (surprised > LARGEST_SURPRISE, Verdict.INACCURATE),
         )
 
     def quickly(self, objective: Objective, *, every_step: bool) -> tuple[Sweep, Errors]:
@@ -130,37 +128,17 @@ class _PolynomialOperator(AbstractModelOperator):
     def refined(self, objective: Objective) -> tuple[Sweep, Float[Array, ""]]:
         """The best of several focused fits, and how far its simulated cost is from its own."""
         n, degree = self.focused.nodes.shape[1], self.focused.degree
-        options = [(degree, 2.0, False), (degree, 4.0, True), (degree, 8.0, True)]
-        options += [(lower, 8.0, lower > 2) for lower in (4, 2) if lower < degree]
-        foci = Focus(*map(jnp.array, zip(*[(size(n, k), *rest) for k, *rest in options])))
+        everything, λ = size(n, degree), objective.temperature
+        foci = [Focus(everything, *rest) for rest in ((2.0, False), (4.0, True), (8.0, True))]
+        foci += [Focus(size(n, lower), 8.0, lower > 2) for lower in (4, 2) if lower < degree]
+        foci = jax.tree.map(lambda *column: jnp.array(column), *foci)
         sweep = functools.partial(self.focused.sweep, self.model.system)
-        fixed = jax.lax.stop_gradient(objective)
-        costs, predicted = jax.lax.map(lambda x: self.simulated(sweep(fixed, x), fixed), foci)
+        fixed, starts = jax.lax.stop_gradient(objective), self.focused.nodes[:_TRIALS]
+        tried = lambda focus: trial(self.model, self.cost_to_go(sweep(fixed, focus)), fixed, starts)
+        costs, predicted = jax.lax.map(tried, foci)
 
-        costs = jnp.nan_to_num(costs, nan=jnp.inf, posinf=jnp.inf)
-        least = costs.min(0)
-        scale = least - least.min() + jnp.maximum(jnp.abs(least.min()), fixed.temperature)
-        regret = jnp.nan_to_num(jnp.minimum((costs - least) / scale, 0.5), nan=0.5).mean(1)
-        best = regret.argmin()
-        surprise = jnp.median(jnp.abs(costs[best] - predicted[best]) / scale)
-        return sweep(objective, Focus(*(column[best] for column in foci))), surprise
-
-    def simulated(self, sweep: Sweep, objective: Objective) -> tuple[Array, Array]:
-        """The cost of one path from each of some nodes, and the cost that was predicted."""
-        system, dt, task = self.model.system, self.model.dt, objective.total_task()
-        starts, cost_to_go = self.focused.nodes[:_TRIALS], self.cost_to_go(sweep)
-        policy, key = _Greedy(cost_to_go, system.actuation), jax.random.key(0)
-        signals = simulate_paths(system, policy, task, starts, key, dt, objective.steps)
-        predict = lambda x: cost_to_go(x, 0, system.actuation.spread(x, 0.0, dt))
-        costs = corrected_cost(Paths(*signals, dt, True, True), task)
-        return costs, objective.temperature * jax.vmap(predict)(starts)
-
-
-class _Greedy(AbstractController):
-    cost_to_go: PolynomialCost
-    actuation: Actuation
-
-    def command(self, memory: None, x: State, t: Time) -> tuple[None, Array]:
-        dt = self.cost_to_go.dt
-        shift = self.cost_to_go.shift(x, step_at(t, dt), self.actuation.spread(x, t, dt))
-        return None, self.actuation.input(x, t, dt, shift)
+        regret = relative(costs - costs.min(0), costs.min(0), λ)
+        best = jnp.nan_to_num(jnp.minimum(regret, 0.5), nan=0.5).mean(1).argmin()
+        # Made again, so that no derivative passes through a fit that failed.
+        chosen = sweep(objective, jax.tree.map(lambda column: column[best], foci))
+        return chosen, surprise(costs[best], predicted[best], λ)

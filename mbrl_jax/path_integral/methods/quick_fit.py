@@ -1,4 +1,4 @@
-"""The polynomial recursion with one projection for all tasks, so that a batch is matrix products."""
+"""The polynomial recursion with one projection for all tasks: a batch is matrix products."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -3,6 +3,7 @@
 Lengths are in cells. J is non-negative, and may span far more than exp can.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,6 @@ from jaxtyping import Array, Float, Int
 from .interpolation import extend, interpolate
 
 _BLOCKS = 12
-_PROBES = np.array([-1.0, 1.0, -4.0, 4.0])
 
 
 def smooth_by_sum(
@@ -81,23 +81,25 @@ def smooth_by_parabola(
 ) -> Float[Array, "*shape"]:
     """For any other noise, along `axes`: Laplace's approximation, which a quadratic obeys."""
     widths = np.array([reach * (axis in axes) for axis in range(J.ndim)])
-    padded = extend(J, widths.tolist())
-
-    def at_node(here: Array, node: Float[Array, " n"], direction: Float[Array, " n"]) -> Array:
-        along = lambda shift: interpolate(padded, node + shift * direction, axes)
-        # Shifts are in standard deviations. The slope is read a cell away, but no nearer than
-        # the Gauss-Hermite nodes, within which the step would be unstable.
-        probe = 1 / jnp.clip(jnp.abs(direction).max(), 1e-6, 3**-0.5)
-        probed = jax.vmap(along)(probe * _PROBES)
-        behind, ahead = (probed[0] - here) / probe, (probed[1] - here) / probe
-        curvature = (ahead + behind) / probe
-        # On a ridge the central slope is zero, though either side leads down.
-        downhill = jnp.where(ahead < behind, ahead, -behind)
-        slope = jnp.where(curvature < 0, downhill, (ahead - behind) / 2)
-        shift = jnp.clip(-slope / (1 + jnp.maximum(curvature, 0)), -1e6, 1e6)
-        escape = (probed + (probe * _PROBES) ** 2 / 2).min()
-        least = jnp.minimum(jnp.minimum(along(shift) + shift**2 / 2, escape), here)
-        return least + jnp.log1p(jnp.maximum(curvature, -0.5)) / 2
-
     nodes = jnp.indices(J.shape, float).reshape(J.ndim, -1).T + widths
-    return jax.vmap(at_node)(J.ravel(), nodes, direction.reshape(-1, J.ndim)).reshape(J.shape)
+    direction = direction.reshape(-1, J.ndim)
+
+    def shifted(table: Array, shifts: Float[Array, "trials N"]) -> Float[Array, "trials N"]:
+        """Shifts are in standard deviations."""
+        read = functools.partial(interpolate, extend(table, widths.tolist()), axes=axes)
+        return jax.vmap(jax.vmap(read))(nodes + shifts[..., None] * direction)
+
+    # A cell away, but no nearer than the Gauss-Hermite nodes, within which the step is unstable.
+    probe = 1 / jnp.clip(jnp.abs(direction).max(1), 1e-6, 3**-0.5)
+    behind, ahead = (shifted(J, jnp.stack([-probe, probe])) - J.ravel()) / probe
+    curvature = (ahead + behind) / probe
+    # On a ridge the central slope is zero, though either side leads down.
+    slope = jnp.where(
+        curvature < 0, jnp.where(ahead < behind, ahead, -behind), (ahead - behind) / 2
+    )
+    newton = jnp.clip(-slope / (1 + jnp.maximum(curvature, 0)), -1e6, 1e6)
+    diffused = J + jnp.log1p(jnp.maximum(curvature, -0.5)).reshape(J.shape) / 2
+    # The longer trials find the way out of a wall, where there is no slope.
+    shifts = jnp.stack([newton, -3 * probe, 3 * probe])
+    moved = (shifted(diffused, shifts) + shifts**2 / 2).min(0)
+    return jnp.minimum(diffused, moved.reshape(J.shape))
