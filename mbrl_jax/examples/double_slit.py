@@ -15,7 +15,7 @@ from .. import path_integral as pi
 from .example import Demonstration
 from .slits import DT, HORIZON, MILD, WALL_TIME, cost_and_hits
 
-_BOX, _RANK, _START = (-MILD.box, MILD.box), 50, 0.5
+_BOX, _RANK, _START = (-MILD.box, MILD.box), 24, 0.5
 _Learner = Callable[[int, PRNGKeyArray], pi.Solution]
 
 
@@ -47,7 +47,7 @@ LEARNERS: dict[str, _Learner] = {
 
 
 def demonstrate(
-    sizes: Sequence[int] = (1_000, 10_000, 100_000), repeats: int = 3, runs: int = 1_000
+    sizes: Sequence[int] = (1_000, 10_000, 100_000), repeats: int = 3, runs: int = 500
 ) -> Demonstration:
     errors, policies = {}, {"exact": MILD.policy}
     # Few samples give poor solutions, and showing how poor is the point.
@@ -90,7 +90,7 @@ def _draw(paths: dict[str, pi.Paths], sizes: Sequence[int], errors: dict[str, An
     for name, runs in paths.items():
         for x, hit in zip(runs.x[:30], np.any(runs.running_cost[:30], -1), strict=True):
             axes[name].plot(runs.t, x, color="C3" if hit else "C0", linewidth=0.6, alpha=0.7)
-        axes[name].vlines(WALL_TIME, *edges.T, color="black", linewidth=3)
+        axes[name].vlines([WALL_TIME] * len(edges), *edges.T, color="black", linewidth=3)
         title = f"{name}\ncost {cost_and_hits(runs)[0]:.2f}, {cost_and_hits(runs)[1]:.0%} hit (red)"
         axes[name].set(title=title, xlabel="t", ylabel="x", xlim=(0, HORIZON), ylim=(-4, 4))
     for name, rows in errors.items():

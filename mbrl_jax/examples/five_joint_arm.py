@@ -17,11 +17,14 @@ from .reaching import DT, NOISE, PLANE, START, hand
 _HAND_LENGTH = 0.1  # About 0.3 times the median distance between sampled hands.
 
 
-def demonstrate(paths: int = 200, runs: int = 500, rank: int = 300) -> Demonstration:
+def demonstrate(paths: int = 1_000, runs: int = 300, rank: int = 400) -> Demonstration:
+    """The default is given a fifth of the `paths` that the paper's estimator is."""
     system, targets = reaching.system(), reaching.targets()
     null_key, skill_key, key = jax.random.split(jax.random.key(0), 3)
     samples = {"null": reaching.training_paths(None, paths, null_key)}
-    default = pi.embed(samples["null"].transitions(), 1.0, NOISE)
+    default = pi.embed(
+        reaching.training_paths(None, paths // 5, null_key).transitions(), 1.0, NOISE
+    )
     skill = default.solve(reaching.skill())
     samples["skill"] = reaching.training_paths(skill, paths, skill_key)
 
@@ -49,7 +52,10 @@ def demonstrate(paths: int = 200, runs: int = 500, rank: int = 300) -> Demonstra
         scores[name] = *np.mean(list(map(reaching.cost_and_bound, results, tasks)), 0), miss
 
     bound = scores["default, null samples"][1]
-    lines = [f"six new targets, {runs:,} runs each, after {100 * paths:,} transitions", ""]
+    lines = [f"six new targets, {runs:,} runs each", ""]
+    lines.insert(
+        1, f"The default has {20 * paths:,} transitions, and the paper's estimator {100 * paths:,}."
+    )
     lines.append(f"{'policy':24}{'cost':>8}{'excess':>8}{'final miss':>12}")
     for name, (cost, _, miss) in scores.items():
         lines.append(f"{name:24}{cost:8.3f}{cost / bound - 1:8.1%}{miss:12.3f}")
@@ -72,7 +78,7 @@ def _draw(sampled: dict, hands: dict, scores: dict, targets: np.ndarray) -> Any:
     layout = [[name for name in sampled for _ in range(2)], list(hands)]
     figure, axes = plt.subplot_mosaic(layout, figsize=(13, 7), layout="constrained")
     for name, positions in sampled.items():
-        points = positions[:, ::5].reshape(-1, 3)
+        points = positions[:200, ::5].reshape(-1, 3)
         axes[name].plot(points[:, 1], points[:, 0], ".", markersize=1.5, alpha=0.5)
         axes[name].axhline(PLANE, color="black", linewidth=1)
         title = f"Hands sampled under the {name} policy, and the plane"
@@ -82,7 +88,8 @@ def _draw(sampled: dict, hands: dict, scores: dict, targets: np.ndarray) -> Any:
             axes[name].plot(*runs.mean(0)[:, 1:].T, color=f"C{index}")
             axes[name].plot(*runs[:60, -1, 1:].T, ".", color=f"C{index}", markersize=2.5)
         axes[name].plot(*targets[:, 1:].T, "k+", markersize=12)
-        title = f"{name}: cost {scores[name][0]:.3f}\nmean paths, ends and targets (+)"
+        title = f"{name}\ncost {scores[name][0]:.3f}"
         limits = dict(xlim=(-0.6, 0.6), ylim=(-0.75, 0.45), aspect="equal")
         axes[name].set(title=title, xlabel="y", ylabel="z", **limits)
+    figure.supxlabel("Below: the mean path to each target (+), and where single runs end")
     return figure

@@ -136,7 +136,7 @@ def fit_ridge(
             )
         inverse = _solve(root[:, None] * gram(kernel, x, x) * root, np.diag(root), ridge * m)
         return Ridge(x, root[:, None] * inverse)
-    candidates = some_of(x, max(_CANDIDATES, min(2 * rank, MOST_DENSE_SAMPLES)))
+    candidates = some_of(x, min(max(256, 8 * rank), max(_CANDIDATES, 2 * rank), MOST_DENSE_SAMPLES))
     chosen, factor = pivoted_cholesky(gram(kernel, candidates, candidates), rank, 1e-12)
     if not len(chosen):
         raise ValueError("`kernel` must be positive definite, but k(x, x) is never positive.")

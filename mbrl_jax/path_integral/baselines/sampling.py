@@ -21,6 +21,7 @@ from .weights import PathWeights, path_weights
 
 # With fewer effective paths, an estimate is little more than the noise of one.
 _LEAST_EFFECTIVE = 5.0
+_PLAN_RATE, _PLAN_REACH = 0.5, 12
 
 
 def monte_carlo(
@@ -58,14 +59,14 @@ def mppi(
     *,
     dt: float,
     key: PRNGKeyArray,
-    count: int = 512,
-    smoothing: int = 9,
+    count: int = 1_024,
+    smoothing: int = 2,
 ) -> "Mppi":
     """Model predictive path integral control (Williams et al., 2017), as a policy for `rollout`.
 
     At each step it samples paths to the horizon around its last plan, with antithetic noise,
-    weights them by cost and likelihood ratio, and moves the plan by their smoothed mean noise.
-    Where no path has a finite cost it keeps to the plan.
+    and weights them by cost and likelihood ratio. Their mean input is applied, and the plan moves
+    towards a smoothed copy of it. Where no path has a finite cost it keeps to the plan.
 
     Args:
         system: The plant as the controller knows it.
@@ -74,7 +75,7 @@ def mppi(
         dt: The length of a step.
         key: A JAX random key.
         count: The number of paths at each step.
-        smoothing: The number of steps over which each move is averaged.
+        smoothing: The input is the mean of so many coming steps. More is less noisy, but slower.
     """
     system, task, start, dt, steps = prepare(system, task, x0, dt)
     count, smoothing = checks.count("count", count, least=2), checks.count("smoothing", smoothing)
@@ -97,10 +98,16 @@ class Mppi(AbstractController):
 
     def command(self, memory: Array, x: State, t: Time) -> tuple[Array, Float[Array, " k"]]:
         steps, now = np.arange(self.objective.steps), step_at(t, self.objective.dt)
-        move, _ = self.sample(memory, x, now)
-        near = (np.abs(steps - steps[:, None]) <= self.smoothing // 2) & (steps >= now)
-        plan = memory + near @ move / jnp.maximum(near.sum(1, keepdims=True), 1)
-        return plan, self.system.actuation.input(x, t, self.objective.dt, plan[now])
+        estimate = memory + self.sample(memory, x, now)[0]
+
+        def averaged(reach: int) -> Float[Array, "T k"]:
+            near = (np.abs(steps - steps[:, None]) <= reach) & (steps >= now)
+            return near @ estimate / jnp.maximum(near.sum(1, keepdims=True), 1)
+
+        # Noise in the plan spreads the next weights, and so breeds more. It must change slowly.
+        plan = memory + _PLAN_RATE * (averaged(_PLAN_REACH) - memory)
+        shift = averaged(self.smoothing - 1)[now]
+        return plan, self.system.actuation.input(x, t, self.objective.dt, shift)
 
     def check_timing(self, dt: float, horizon: float) -> None:
         refuse_longer(horizon, self.objective.steps * self.objective.dt)

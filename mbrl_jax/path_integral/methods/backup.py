@@ -69,6 +69,12 @@ def saving(
     return sum(slope**2 for slope in slopes) / 2 + constant
 
 
+def lower_bound(costs: Float[Array, " N"]) -> Float[Array, ""]:
+    """A generous bound on a cost between and beyond the nodes. Most costs are never negative."""
+    least, spread = costs.min(), costs.mean() - costs.min()
+    return jnp.where(least >= 0, jnp.maximum(least - 4 * spread, 0), least - spread / 4)
+
+
 def _damping(K: Float[Array, "k k"]) -> tuple[Float[Array, "k k"], Float[Array, ""]]:
     """A root of (I + K)⁻¹, and the part of the saving that does not depend on the slope."""
     root, log_determinant = inverse_root(jnp.eye(len(K)) + K)

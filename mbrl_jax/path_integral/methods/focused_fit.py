@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from ..diffusion import Diffusion
 from ..objective import Objective, Step, once_if
-from .backup import Sweep, saving, tabulate
+from .backup import Sweep, lower_bound, saving, tabulate
 from .monomials import Frame, hessian_of, size, table
 
 _REFITS = 8
@@ -76,12 +76,12 @@ class FocusedFit(eqx.Module):
             rise = jnp.maximum(rise, jnp.where(focus.strict, least, floor) - J)
             # The cost of arriving where this step begins is charged in the step before.
             cost = arrival(jnp.maximum(step - 1, 0))
-            bounds = floor + _lower_bound(cost), (J + rise + cost).min()
+            bounds = floor + lower_bound(cost), (J + rise + cost).min()
             return (θ + fit(projection, rise + cost), projection, *bounds), Sweep(θ, hessian)
 
         final = jax.vmap(objective.final_cost)(self.nodes) + arrival(last)
         projection = refocus(final, last, 0.0)
-        end = fit(projection, final), projection, _lower_bound(final), final.min()
+        end = fit(projection, final), projection, lower_bound(final), final.min()
         return jax.lax.scan(step_back, end, jnp.arange(objective.steps), reverse=True)[1]
 
     def _project(self, costly: Float[Array, " N"], focus: Focus) -> _Projection:
@@ -96,12 +96,6 @@ class FocusedFit(eqx.Module):
         nearest = solve_triangular(self.to_monomials, nearest.T, trans="T").T
         hessian = hessian_of(self.to_monomials[:quadratic, :quadratic] @ nearest, n)
         return _Projection(weights, inverse, hessian, costly)
-
-
-def _lower_bound(costs: Float[Array, " N"]) -> Float[Array, ""]:
-    """A generous bound on a cost between and beyond the nodes. Most costs are never negative."""
-    least, spread = costs.min(), costs.mean() - costs.min()
-    return jnp.where(least >= 0, jnp.maximum(least - 4 * spread, 0), least - spread / 4)
 
 
 def focused_fit(frame: Frame, pool: Float[np.ndarray, "m n"], degree: int) -> FocusedFit:

@@ -66,12 +66,15 @@ class Polynomial(AbstractMethod):
         if not model.system.reads("t"):
             low = 4 if degree >= 4 and size(n, 6) <= 1_000 else 2
             quick = quick_fit(frame, pool, low, model.system, data.dt)
-        return _PolynomialOperator(model, quick, focused_fit(frame, pool, degree))
+        focused = focused_fit(frame, pool, degree)
+        starts = np.vstack([focused.nodes[:_TRIALS], pool[-_TRIALS // 2 :]])
+        return _PolynomialOperator(model, quick, focused, jnp.asarray(starts))
 
 
 class _PolynomialOperator(AbstractModelOperator):
     quick: QuickFit | None
     focused: FocusedFit
+    starts: Float[Array, "S n"]
 
     @property
     def can_cut_short(self) -> bool:
@@ -129,16 +132,16 @@ class _PolynomialOperator(AbstractModelOperator):
         """The best of several focused fits, and how far its simulated cost is from its own."""
         n, degree = self.focused.nodes.shape[1], self.focused.degree
         everything, λ = size(n, degree), objective.temperature
-        foci = [Focus(everything, *rest) for rest in ((2.0, False), (4.0, True), (8.0, True))]
+        foci = [Focus(everything, *rest) for rest in ((2.0, False), (4.0, True), (10.0, True))]
         foci += [Focus(size(n, lower), 8.0, lower > 2) for lower in (4, 2) if lower < degree]
         foci = jax.tree.map(lambda *column: jnp.array(column), *foci)
         sweep = functools.partial(self.focused.sweep, self.model.system)
-        fixed, starts = jax.lax.stop_gradient(objective), self.focused.nodes[:_TRIALS]
+        fixed, starts = jax.lax.stop_gradient(objective), self.starts
         tried = lambda focus: trial(self.model, self.cost_to_go(sweep(fixed, focus)), fixed, starts)
         costs, predicted = jax.lax.map(tried, foci)
 
         regret = relative(costs - costs.min(0), costs.min(0), λ)
-        best = jnp.nan_to_num(jnp.minimum(regret, 0.5), nan=0.5).mean(1).argmin()
+        best = jnp.log1p(jnp.nan_to_num(regret, nan=20).clip(max=20)).mean(1).argmin()
         # Made again, so that no derivative passes through a fit that failed.
         chosen = sweep(objective, jax.tree.map(lambda column: column[best], foci))
-        return chosen, surprise(costs[best], predicted[best], λ)
+        return chosen, surprise(costs[best, :_TRIALS], predicted[best, :_TRIALS], λ)

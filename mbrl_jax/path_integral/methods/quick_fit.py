@@ -13,12 +13,13 @@ from jaxtyping import Array, Float, Int
 from ..diffusion import Diffusion
 from ..fields import State
 from ..objective import Objective
-from .backup import Dynamics, Sweep, saving, tabulate
+from .backup import Dynamics, Sweep, lower_bound, saving, tabulate
 from .monomials import Frame, gaussian_moments, hessian_of, size, table
 
 # The saving is projected under a normal weight this narrow, relative to the data. Under a wider
 # one the quartic terms feed on themselves at the rim, and can blow up.
 _WIDTH = 0.4
+_DEEPEST_DIP = 2.0
 _CHECKS, _LONGEST_GAP = 48, 8
 
 
@@ -42,6 +43,7 @@ class QuickFit(eqx.Module):
     change: Float[Array, "r r"]
     hessian: Float[Array, "n n r"]
     held_out: Float[Array, "checks r"]
+    trusted: Float[Array, "M r"]  # At `states`, each moved within the frame's radius.
     degree: int = eqx.field(static=True)
 
     def sweep(self, objective: Objective, *, every_step: bool) -> tuple[Sweep, Errors]:
@@ -53,10 +55,14 @@ class QuickFit(eqx.Module):
         starts = np.cumsum(gaps) - gaps
 
         def fitted(cost: Callable[[State], Array]) -> tuple[Array, Array, Array]:
-            """The fit, what it misses at the held-out states, and the least value."""
+            """The fit, what it misses at the held-out states, and two bounds from below."""
             values = jax.vmap(cost)(self.states)
             fit = self.cost_projection @ values
-            return fit, values[-_CHECKS:] - self.held_out @ fit, values.min()
+            return (
+                fit,
+                values[-_CHECKS:] - self.held_out @ fit,
+                jnp.array([values.min(), lower_bound(values)]),
+            )
 
         arrival = objective.by_step(lambda i: fitted(lambda x: objective.arrival_cost(x, i)))
         running = jax.lax.map(arrival, jnp.arange(objective.steps)[::-1])
@@ -89,8 +95,10 @@ class QuickFit(eqx.Module):
         misfit = jnp.abs(misses - misses.mean(1, keepdims=True)).mean(1).sum()
         surprises = jnp.diff(rates, axis=0) - gaps[:-1, None] * slopes[:-1]
         lag = jnp.abs(surprises).mean(1) @ (gaps[:-1] - 1) / 2
-        J = self.held_out @ (rest + charged[-1])
-        cheap = jnp.maximum(jnp.mean(J, where=J <= J.mean()) - least_final - least[-1], 0) + 1
+        J, (seen, possible) = self.trusted @ (rest + charged[-1]), least_final + least[-1]
+        cheap = jnp.maximum(jnp.mean(J, where=J <= J.mean()) - seen, 0) + 1
+        # A dip below any possible cost would draw paths out of the data.
+        misfit = jnp.where(J.min() > possible - _DEEPEST_DIP, misfit, jnp.inf)
         return Sweep(θ, hessians[leaps]), jax.lax.stop_gradient(Errors(misfit / cheap, lag / cheap))
 
 
@@ -113,7 +121,8 @@ def quick_fit(
     """The saving is interpolated at one degree more, and the interpolant projected exactly."""
     n, exact = pool.shape[1], min(degree + 1, 2 * (degree - 1))
     r, quadratic = size(n, degree), size(n, 2)
-    inner = np.asarray(frame.mean) + _WIDTH * (pool - np.asarray(frame.mean))
+    mean, radius = np.asarray(frame.mean), float(frame.radius)
+    inner = mean + _WIDTH * (pool - mean)
     values, inner_values = table(frame, pool, degree), table(frame, inner, exact)
     moments = gaussian_moments(n, exact, _WIDTH)
     # Pivoting picks the nodes that pin a polynomial down best where the weight is.
@@ -128,7 +137,8 @@ def quick_fit(
 
     # Beyond the frame's radius the polynomial is not used, so its misfit there does not count.
     squares = np.sum(values[:, 1 : n + 1] ** 2, 1)
-    held = np.resize(np.flatnonzero(squares <= float(frame.radius) ** 2)[::-1], _CHECKS)
+    held = np.resize(np.flatnonzero(squares <= radius**2)[::-1], _CHECKS)
+    inwards = radius / np.sqrt(np.maximum(squares, radius**2))
     fitted = np.arange(min(len(pool) - 2 * _CHECKS, max(1_024, 8 * r)))
     root = np.exp(-(squares[fitted] - n) / 4)
     cost_projection = np.linalg.pinv(values[fitted] * root[:, None]) * root
@@ -151,5 +161,6 @@ def quick_fit(
         unweighted(projection) @ np.asarray(dynamics.change),
         hessian_of(nearest, n),
         values[held],
+        table(frame, mean + (pool[fitted] - mean) * inwards[fitted, None], degree),
     )
     return QuickFit(*jax.device_put(parts), degree)
