@@ -8,7 +8,7 @@ demo: $(VENV)/.installed
 	$(BIN)/mbrl-jax run two-state
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import mbrl_jax as mj
+from mbrl_jax import path_integral as pi
 from mbrl_jax.cli import main
 
 from .plants import EULER, LEARNER, PROBLEM, X0
@@ -58,7 +59,7 @@ import os, sys, diffrax, jax
 from jax._src import xla_bridge
 state = lambda: (dict(os.environ), dict(jax.config.values), xla_bridge.backends_are_initialized())
 before = state()
-import mbrl_jax
+import mbrl_jax, mbrl_jax.path_integral
 assert state() == before and "matplotlib" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
@@ -75,10 +76,10 @@ def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
     plt.close("all")
 
 
-@pytest.mark.parametrize("name", mj.__all__)
+@pytest.mark.parametrize("name", [*mj.__all__, *pi.__all__])
 def test_public_names_and_their_arguments_are_documented(name):
-    public = getattr(mj, name)
+    public = getattr(mj, name, None) or getattr(pi, name)
     assert f"`{name}" in (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    if name not in ("Learner", "Outcome", "Run"):
+    if name not in "Learner Outcome Run Check Embedding Paths Plan Solution Verdict".split():
         described = public.__doc__ + (mj.simulate.__doc__ if name == "sweep" else "")
         assert all(f"{argument}:" in described for argument in inspect.signature(public).parameters)

@@ -90,7 +90,8 @@ def test_ilqg_is_riccati_and_mppi_comes_near_it():
     plan, (P, _, gain) = pi.ilqg(system, task, X0, dt=DT), CART.riccati()
     assert plan.ok and plan.cost == pytest.approx(X0 @ P @ X0, rel=1e-9)
     np.testing.assert_allclose(plan.gains[0], -gain, rtol=1e-9)
-    cost = lambda u: pi.rollout(system, u, X0, dt=DT, key=KEY, task=task, count=100).cost.mean()
+    follow = lambda u: pi.rollout(system, u, X0, dt=DT, key=KEY, task=task, count=100)
+    cost = lambda u: float(follow(u).cost.mean())
     sampled = cost(pi.mppi(system, task, X0, dt=DT, key=jax.random.key(1)))
     assert sampled == pytest.approx(cost(plan), rel=0.03) and cost(None) > 1.2 * sampled
 

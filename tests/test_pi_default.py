@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from mbrl_jax import path_integral as pi
-from mbrl_jax.examples import reaching
 from mbrl_jax.examples.slits import DRIFT, DT, KAPPEN, MILD, cost_and_hits
 
 from .references import LinearQuadratic, obstacle_by_quadrature
@@ -143,36 +142,3 @@ def test_a_plant_whose_drift_input_and_noise_change_with_state_and_time():
 def test_data_from_a_controller_give_the_same_answer():
     solution = solved(DRIFT, policy=lambda x, t: -x / 2)
     assert DRIFT.l1_error(solution.desirability) < 2e-3
-
-
-@functools.cache
-def arm():
-    data = reaching.training_paths(None, 200, KEY).transitions()
-    return pi.embed(data, 1.0, reaching.NOISE)
-
-
-def test_the_arm_comes_within_five_percent_of_its_bound():
-    solutions = [arm().solve(reaching.reach(target)) for target in reaching.targets()]
-    checks = [s.check(reaching.system(), reaching.START, key=KEY, count=2_000) for s in solutions]
-    # From importance sampling with another policy.
-    bounds = [0.234, 0.230, 0.232, 0.310, 0.369, 0.310]
-    np.testing.assert_allclose([check.bound for check in checks], bounds, atol=0.008)
-    assert all(solution.ok for solution in solutions)
-    assert np.mean([check.cost for check in checks]) < 1.05 * np.mean(bounds)
-
-
-def test_a_task_that_the_quick_fit_cannot_hold_is_refined():
-    task, starts = reaching.skill(), reaching.training_paths(None, 300, KEY).x[:, 0]
-    solution = arm().solve(task)
-    paths = pi.rollout(reaching.system(), solution, starts, dt=DT, key=KEY, task=task)
-    assert solution.ok and paths.cost.mean() == pytest.approx(
-        solution.value(starts).mean(), rel=0.12
-    )
-
-
-def test_a_wall_that_no_polynomial_fits_is_not_a_success():
-    wall = lambda q, t: 1e3 * (jnp.abs(q[0]) < 0.1)
-    with pytest.warns(UserWarning, match="not ok"):
-        solution = arm().solve(pi.Task(wall, None, reaching.R, reaching.HORIZON))
-    assert not solution.ok
-    assert np.isfinite(solution.policy(reaching.START + np.linspace(0, 0.1, 5)[:, None])).all()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from mbrl_jax import path_integral as pi
-from mbrl_jax.examples import double_slit, five_joint_arm
+from mbrl_jax.examples import double_slit
 from mbrl_jax.examples.slits import DRIFT, DT, KAPPEN, MILD
 
 from .references import LinearQuadratic
@@ -21,8 +21,12 @@ DATA = functools.cache(LINE.data)
 line = functools.cache(LINE.embedding)
 
 
-def reach(target, R=0.5):
-    return pi.Task(lambda x, t: 0.1 * x @ x, lambda x: jnp.sum((x - target) ** 2), R, 0.4)
+def miss(target, bump, x):
+    return jnp.sum((x - target) ** 2 + bump * x**4)
+
+
+def reach(target, R=0.5, bump=0.0):
+    return pi.Task(lambda x, t: 0.1 * x @ x, jax.tree_util.Partial(miss, target, bump), R, 0.4)
 
 
 EMBEDDINGS = {
@@ -34,24 +38,28 @@ EMBEDDINGS = {
 
 @pytest.mark.parametrize("name", EMBEDDINGS)
 def test_solve_value_and_policy_work_under_jit_vmap_and_grad(name):
+    """With degree 2, the second point's quartic cost needs focused fits, and the first does not."""
     embedding = EMBEDDINGS[name]()
     x = np.full(len(embedding.coverage.lower), 0.3)
 
     def answer(parameters):
-        solution = embedding.solve(reach(*parameters))
+        target, R, bump = parameters
+        solution = embedding.solve(reach(target, R, bump))
         return solution.value(x, 0.0) + solution.policy(x, 0.1)[0]
 
-    points, h = np.array([[0.5, 0.5], [-1.0, 0.8]]), 1e-5
-    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(answer)))(points)
-    direct = lambda point: answer(tuple(map(jnp.asarray, point)))
-    np.testing.assert_allclose(values, [direct(point) for point in points], rtol=1e-9)
-    differences = [(direct(points[1] + e) - direct(points[1] - e)) / (2 * h) for e in h * np.eye(2)]
-    np.testing.assert_allclose(slopes[1], differences, rtol=1e-4)
+    points, h = np.array([[0.5, 0.5, 0.0], [-1.0, 0.8, 0.2]]), 1e-5
+    batch = jax.jit(jax.vmap(jax.value_and_grad(answer)))
+    values, slopes = batch(points)
+    assert values[0] == pytest.approx(float(answer(points[0].tolist())), rel=1e-9)
+    for entry, step in enumerate(h * np.eye(3)[:2]):
+        differences = (batch(points + step)[0] - batch(points - step)[0]) / (2 * h)
+        np.testing.assert_allclose(slopes[:, entry], differences, rtol=1e-4)
 
 
 def test_a_batch_of_tasks_keeps_its_failures_apart_and_compiles_once():
     targets = jnp.array([0.5, jnp.nan])
-    solve = jax.vmap(lambda target: line().solve(reach(target)))
+    closure = lambda target: pi.Task(None, lambda x: (x[0] - target) ** 2, 0.5, 0.4)
+    solve = jax.vmap(lambda target: line().solve(closure(target)))
     solutions = solve(targets)
     assert solutions.code.tolist() == [pi.Verdict.OK, pi.Verdict.COST_UNDEFINED]
     u = jax.vmap(lambda solution: solution.policy(0.0, 0.0))(solutions)
@@ -146,9 +154,9 @@ def embed_rows(x):
     return pi.embed(pi.Transitions(x, x, DT), 1.0, 1.0)
 
 
-def two_inputs(R):
-    plane = LinearQuadratic(np.zeros((2, 2)), np.eye(2), np.eye(2), 1.0)
-    return plane.embedding().solve(pi.Task(None, None, R, 1.0))
+def two_inputs(transform):
+    plane = LinearQuadratic(np.zeros((2, 2)), np.eye(2), np.eye(2), 1.0).embedding()
+    return transform(lambda: plane.solve(pi.Task(None, None, np.diag([1.0, 2.0]), 1.0)))()
 
 
 TIMED = pi.Diffusion(lambda x, t: t * x, 1.0, 1.0)
@@ -163,8 +171,8 @@ MISTAKES = {
     r"multiple of dt = 0.02, but got 0.45. Use 0.44 or 0.46": lambda: line().solve(
         pi.Task(None, None, 0.5, 0.45)
     ),
-    r"No λ fits.*from 1 to 2": lambda: two_inputs(np.diag([1.0, 2.0])),
-    r"No λ fits": lambda: jax.jit(lambda: two_inputs(np.diag([1.0, 2.0])))(),
+    r"No λ fits.*from 1 to 2": lambda: two_inputs(lambda solve: solve),
+    r"No λ fits": lambda: two_inputs(jax.jit),
     r"is NaN or -inf within the data": lambda: line().solve(reach(jnp.array(jnp.nan))),
     r"every path.*infinite cost": lambda: line().solve(reach(jnp.array(jnp.inf))),
     r"infinite within the data.*smooth": lambda: EMBEDDINGS["polynomial"]().solve(
@@ -202,11 +210,4 @@ def test_the_double_slit_example_runs():
     rows = {line[:24].strip(): line[24:].split() for line in text.splitlines()[3:11]}
     assert ok and len(figure.axes) == 9 and len(rows) == 8
     assert float(rows["default"][0]) == pytest.approx(float(rows["exact"][0]), rel=0.02)
-    plt.close(figure)
-
-
-def test_the_arm_example_runs_and_the_skill_gathers_samples_near_the_plane():
-    text, figure, _ = five_joint_arm.demonstrate(paths=100, runs=10, rank=40)
-    null, skill = (int(line.split("%")[0].split()[-1]) for line in text.splitlines()[-2:])
-    assert len(figure.axes) == 6 and skill > null + 20
     plt.close(figure)

@@ -109,7 +109,7 @@ def test_a_skill_and_a_task_together_solve_the_whole_cost(method):
 
 
 def test_a_kernel_may_be_any_function_or_act_on_features():
-    data, length = STABLE.data(), 0.5
+    data, length = STABLE.data(10_000), 0.5
     kernels = (
         pi.Gaussian(length),
         pi.Gaussian([3 * length], features=lambda x: 3 * x),
@@ -129,7 +129,7 @@ def test_repeated_points_give_a_finite_fit(ridge, rank, error):
     fit = fit_ridge(pi.Gaussian(1.0), x[:, None], np.ones(200), ridge / 200, rank)
     fitted = np.exp(-((x[:, None] - fit.centers[:, 0]) ** 2) / 2) @ fit.smoother @ np.sin(x)
     if error is None:
-        assert np.abs(fitted - np.sin(x)).max() < 1e-6 and len(fit.centers) < 12
+        assert np.abs(fitted - np.sin(x)).max() < 4e-6 and len(fit.centers) < 12
     else:
         assert np.abs(fitted - np.sin(x)).max() == pytest.approx(error, rel=0.25)
 

@@ -14,10 +14,10 @@ from . import reaching
 from .example import Demonstration
 from .reaching import DT, NOISE, PLANE, START, hand
 
-_HAND_LENGTH = 0.1  # About 0.3 times the median distance between sampled hands.
+_HAND_LENGTH = 0.13  # About a third of the median distance between sampled hands.
 
 
-def demonstrate(paths: int = 1_000, runs: int = 300, rank: int = 400) -> Demonstration:
+def demonstrate(paths: int = 1_000, runs: int = 300, rank: int = 300) -> Demonstration:
     """The default is given a fifth of the `paths` that the paper's estimator is."""
     system, targets = reaching.system(), reaching.targets()
     null_key, skill_key, key = jax.random.split(jax.random.key(0), 3)

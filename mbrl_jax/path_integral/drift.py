@@ -60,69 +60,52 @@ def uncontrolled_rates(data: Transitions, actuation: Actuation) -> Float[np.ndar
 
 
 def learn_drift(data: Transitions, actuation: Actuation) -> Learned:
-    x, t, rates = np.asarray(data.x), data.times, uncontrolled_rates(data, actuation)
-    # A row that is repeated exactly is one observation.
-    mix = np.random.default_rng(0).integers(2**62, size=(2, x.shape[1]), dtype=np.uint64) * 2 + 1
-    bits = lambda a: np.ascontiguousarray(a).view(np.uint64) ^ (a.view(np.uint64) >> 32)
-    first = np.unique(bits(x) @ mix[0] + bits(rates) @ mix[1], return_index=True)[1]
-    x, t, rates = x[first], t[first], rates[first]
-
-    single = (data.x_next.astype(np.float32) == data.x_next).all()
-    resolution = (1e-7 if single else 1e-14) * np.abs(x).max(0) / data.dt
-    may_vary = data.time_varying is not False and np.ptp(t) > 0
-    choices = [False] * (not (may_vary and data.time_varying)) + [True] * bool(may_vary)
-    fits = [_fit(np.column_stack([x, t]) if timed else x, rates, resolution) for timed in choices]
-    best = fits[-1] if _time_matters(fits[0], fits[-1]) else fits[0]
-
-    stated = (data.spreads(actuation) ** 2).sum(2).mean(0) / data.dt**2
-    _compare_noise(best.scatter, stated, len(x))
-    scale = x.var(0)
-    error = best.fit.squared_error / np.maximum(best.rows - best.fit.freedom, 1)
-    doubt = (error * best.fit.freedom / len(x) / scale).sum() / (stated / scale).sum()
-
-    fit, extra = best.fit, [(0, -len(best.fit.centers) % _CENTERS_MULTIPLE), (0, 0)]
-    arrays = (best.middle, best.half_width, fit.linear, np.pad(fit.centers, extra), fit.lengths)
-    arrays = jax.device_put((*arrays, np.pad(fit.coefficients, extra)))
-    return Learned(Drift(*arrays, len(best.middle) > x.shape[1]), float(doubt))
-
-
-class _Scaled(NamedTuple):
-    """A fit in the coordinates (input - middle) / half_width, from so many merged `rows`."""
-
-    fit: Fit
-    middle: np.ndarray
-    half_width: np.ndarray
-    rows: int
-    samples: int
-    scatter: Float[np.ndarray, " n"]  # The variance of the raw rates about it.
-    floor: Float[np.ndarray, " n"]
-
-
-def _fit(inputs: np.ndarray, rates: np.ndarray, resolution: np.ndarray) -> _Scaled:
-    lower, upper = inputs.min(0), inputs.max(0)
-    middle, half_width = (lower + upper) / 2, (upper - lower) / 2
+    x, rates = np.asarray(data.x), uncontrolled_rates(data, actuation)
+    may_vary = data.time_varying is not False and np.ptp(data.times) > 0
+    inputs = np.column_stack([x, data.times]) if may_vary else x
+    distinct = _distinct_rows(np.hstack([inputs, rates]))
+    inputs, rates, n = inputs[distinct], rates[distinct], x.shape[1]
+    middle, half_width = (inputs.max(0) + inputs.min(0)) / 2, np.ptp(inputs, axis=0) / 2
     rows = merged((inputs - middle) / half_width, rates)
-    least = 4 * (inputs.shape[1] + 1)
-    if len(rows.z) < least:
+    if len(rows.z) < (least := 4 * (len(middle) + 1)):
         raise ValueError(
             f"`data` has too few samples to learn from: {len(rows.z)} distinct states, where "
             f"at least {least} are needed and thousands are usual. Gather more. If there are many, "
             "look for a wild value that dwarfs the rest."
         )
-    fit = regress(rows, resolution, float(jnp.finfo(jnp.result_type(float)).eps))
-    within = np.maximum((rates**2).sum(0) - rows.counts @ rows.y**2, 0)
-    scatter = (within + fit.squared_error) / len(rates)
-    return _Scaled(fit, middle, half_width, len(rows.z), len(rates), scatter, resolution**2)
+
+    single = (data.x_next.astype(np.float32) == data.x_next).all()
+    resolution = (1e-7 if single else 1e-14) * np.abs(x).max(0) / data.dt
+    epsilon = float(jnp.finfo(jnp.result_type(float)).eps)
+    fit = regress(rows, resolution, epsilon)
+    if may_vary:
+        timeless = regress(rows._replace(z=rows.z[:, :n]), resolution, epsilon)
+        fit = fit if _is_better(fit, timeless, len(rows.z), resolution) else timeless
+
+    stated = (data.spreads(actuation) ** 2).sum(2).mean(0) / data.dt**2
+    within_cells = np.maximum((rates**2).sum(0) - rows.counts @ rows.y**2, 0)
+    _compare_noise((within_cells + fit.squared_error) / len(rates), stated, len(rates))
+    variance = fit.squared_error / np.maximum(len(rows.z) - fit.freedom, 1)
+    doubt = (variance * fit.freedom / len(rates)) @ x.var(0) ** -1 / (stated @ x.var(0) ** -1)
+
+    p, extra = len(fit.lengths), [(0, -len(fit.centers) % _CENTERS_MULTIPLE), (0, 0)]
+    centers, coefficients = np.pad(fit.centers, extra), np.pad(fit.coefficients, extra)
+    arrays = middle[:p], half_width[:p], fit.linear, centers, fit.lengths, coefficients
+    return Learned(Drift(*jax.device_put(arrays), p > n), float(doubt))
 
 
-def _time_matters(without: _Scaled, timed: _Scaled) -> bool:
-    """Whether the scatter falls by more than the extra terms would explain by chance."""
-    fall = without.samples * np.log(
-        (without.scatter + without.floor) / (timed.scatter + timed.floor)
-    )
-    extra = np.maximum(timed.fit.freedom - without.fit.freedom, 1)
-    uses_time = timed.fit.linear[-1].any() or timed.fit.coefficients.any()
-    return bool(uses_time and (fall > 3 * extra + 8).any())
+def _distinct_rows(table: Float[np.ndarray, "m columns"]) -> np.ndarray:
+    """A row that is repeated exactly is one observation. Hashing is far quicker than sorting rows."""
+    bits = np.ascontiguousarray(table).view(np.uint64)
+    odd = np.random.default_rng(0).integers(2**62, size=table.shape[1], dtype=np.uint64) * 2 + 1
+    return np.unique((bits ^ (bits >> 32)) @ odd, return_index=True)[1]
+
+
+def _is_better(fit: Fit, simpler: Fit, rows: int, resolution: np.ndarray) -> bool:
+    """Whether the error falls by more than the extra terms would explain by chance."""
+    floor = rows * resolution**2
+    fall = rows * np.log((simpler.squared_error + floor) / (fit.squared_error + floor))
+    return bool((fall > 3 * np.maximum(fit.freedom - simpler.freedom, 1) + 8).any())
 
 
 def _compare_noise(seen: np.ndarray, stated: np.ndarray, samples: int) -> None:

@@ -66,7 +66,7 @@ class Embedding(eqx.Module):
         shortcut = self.operator.can_cut_short and not is_tracing()
         with exact_products():
             solution = _solve(self, own, not shortcut)
-            if shortcut and solution.code:
+            if shortcut and 0 < solution.code < FIRST_ERROR:
                 solution = _solve(self, own, True)
         if not checks.is_traced(solution.code):
             code = int(solution.code)

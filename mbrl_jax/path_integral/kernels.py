@@ -65,7 +65,7 @@ def prepared(kernel: Any, x: Float[np.ndarray, "m n"]) -> Kernel:
         return kernel
     from scipy.spatial.distance import pdist  # Slow to import.
 
-    distances = pdist(np.asarray(jax.vmap(kernel.mapped)(jnp.asarray(some_of(x, _CANDIDATES)))))
+    distances = pdist(np.asarray(_mapped(kernel, some_of(x, _CANDIDATES))))
     if not distances.any():
         raise ValueError("The samples are all at one point, so they give the kernel no `length`.")
     return Gaussian(np.sqrt(distances.mean() / 2), kernel.features)
@@ -77,13 +77,16 @@ def sections(kernel: Kernel, x: State, centers: Float[Array, "r n"]) -> Float[Ar
     return values
 
 
-def gram(kernel: Kernel, x: Float[np.ndarray, "m n"], centers: ArrayLike) -> np.ndarray:
-    matrix = np.asarray(_gram(kernel, x, centers))
+def gram(kernel: Kernel, x: Float[np.ndarray, "m n"], centers: np.ndarray) -> np.ndarray:
+    # Padded, so that similar ranks share a compiled program.
+    padded = np.pad(centers, [(0, -len(centers) % 32), (0, 0)], "edge")
+    matrix = np.asarray(_gram(kernel, x, padded))[:, : len(centers)]
     if not np.isfinite(matrix).all():
         raise ValueError("`kernel` must be finite at the samples, but gave NaN or infinity.")
     return matrix
 
 
+_mapped = jax.jit(jax.vmap(Gaussian.mapped, (None, 0)))
 _gram = jax.jit(jax.vmap(sections, (None, 0, None)))
 
 

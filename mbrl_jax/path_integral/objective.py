@@ -1,10 +1,12 @@
 """A task on a grid of time steps, with its costs in units of the temperature λ."""
 
+import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -91,14 +93,17 @@ def once_if(unchanging: bool, tabulate: Callable[[Step], _T]) -> Callable[[Step]
 def objective(task: Task, actuation: Actuation, dt: float, probes: checks.Numbers) -> Objective:
     """Finds λ from noise = λ (2R)⁻¹, and checks that it holds at the states `probes`."""
     steps = count_steps(task.horizon, dt)
-    only_R = task.with_costs(None, None)
-    with jax.ensure_compile_time_eval():  # Lets the error be raised under `jit` too.
-        temperature, lowest, highest, fits = _temperature(only_R, actuation, probes)
-    if not checks.is_traced(fits) and not fits:
+    arguments = task.with_costs(None, None), actuation, probes
+    # Evaluated at once if possible, so that the error is raised under `jit` too.
+    traced = any(map(checks.is_traced, jax.tree.leaves(arguments)))
+    with contextlib.nullcontext() if traced else jax.core.eval_context():
+        temperature, lowest, highest, fits = _temperature(*arguments)
+        refused = not traced and not fits
+    if refused:
         raise ValueError(
             "No λ fits noise = λ (2R)⁻¹, which the path integral needs: the eigenvalues of "
-            f"2 R noise must be one positive number, but range from {lowest:.4g} to "
-            f"{highest:.4g}. Choose `R` as a multiple of the inverse of `noise`."
+            f"2 R noise must be one positive number, but range from {lowest.item():.4g} to "
+            f"{highest.item():.4g}. Choose `R` as a multiple of the inverse of `noise`."
         )
     return Objective((task,), temperature, fits, dt, steps)
 

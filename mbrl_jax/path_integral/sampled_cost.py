@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
@@ -100,9 +101,9 @@ class _Regressed(AbstractTraceable):
 
     def __call__(self, x: State, t: Time = 0.0) -> Float[Array, ""]:
         when = _nearest_time(self.t, t)
-        factor = sections(self.kernel, x, self.centers[when]) @ self.coefficients[when]
+        regressed = lambda: sections(self.kernel, x, self.centers[when]) @ self.coefficients[when]
         # The ridge would shrink a constant, and so charge a little at every step that is free.
-        factor = jnp.where(self.flat[when], 1.0, factor)
+        factor = jax.lax.cond(self.flat[when], lambda: jnp.ones(()), regressed)
         cost = self.least[when] - jnp.log(jnp.where(factor > 0, factor, 1)) / self.scale
         return jnp.where(factor > 0, cost, jnp.inf)
 

@@ -43,7 +43,7 @@ class _Derivatives(NamedTuple):
     """The coefficient of monomial a in ∂/∂z_k is factors[k, a] θ[sources[k, a]]."""
 
     sources: Int[np.ndarray, "n lower"]
-    factors: Float[np.ndarray, "n lower"]
+    factors: Int[np.ndarray, "n lower"]
 
 
 @functools.cache
@@ -51,8 +51,8 @@ def _derivatives(states: int, degree: int) -> _Derivatives:
     entries, terms = range(states), _terms(states, degree)
     position, lower = {term: i for i, term in enumerate(terms)}, terms[: size(states, degree - 1)]
     sources = [[position[tuple(sorted((*term, k)))] for term in lower] for k in entries]
-    factors = [[term.count(k) + 1.0 for term in lower] for k in entries]
-    return _Derivatives(np.array(sources), np.array(factors))
+    factors = [[term.count(k) + 1 for term in lower] for k in entries]
+    return _Derivatives(np.array(sources, np.int32), np.array(factors, np.int32))
 
 
 def differentiate(

@@ -131,17 +131,34 @@ class _PolynomialOperator(AbstractModelOperator):
     def refined(self, objective: Objective) -> tuple[Sweep, Float[Array, ""]]:
         """The best of several focused fits, and how far its simulated cost is from its own."""
         n, degree = self.focused.nodes.shape[1], self.focused.degree
-        everything, λ = size(n, degree), objective.temperature
+        everything = size(n, degree)
         foci = [Focus(everything, *rest) for rest in ((2.0, False), (4.0, True), (10.0, True))]
         foci += [Focus(size(n, lower), 8.0, lower > 2) for lower in (4, 2) if lower < degree]
         foci = jax.tree.map(lambda *column: jnp.array(column), *foci)
-        sweep = functools.partial(self.focused.sweep, self.model.system)
-        fixed, starts = jax.lax.stop_gradient(objective), self.starts
-        tried = lambda focus: trial(self.model, self.cost_to_go(sweep(fixed, focus)), fixed, starts)
-        costs, predicted = jax.lax.map(tried, foci)
 
-        regret = relative(costs - costs.min(0), costs.min(0), λ)
+        def tried(focus: Focus) -> tuple[Sweep, tuple[Array, Array]]:
+            sweep = self.focused.sweep(self.model.system, fixed, focus)
+            return sweep, trial(self.model, self.cost_to_go(sweep), fixed, self.starts)
+
+        fixed = jax.lax.stop_gradient(objective)
+        sweeps, (costs, predicted) = jax.lax.map(tried, foci)
+        regret = relative(costs - costs.min(0), costs.min(0), fixed.temperature)
         best = jnp.log1p(jnp.nan_to_num(regret, nan=20).clip(max=20)).mean(1).argmin()
-        # Made again, so that no derivative passes through a fit that failed.
-        chosen = sweep(objective, jax.tree.map(lambda column: column[best], foci))
-        return chosen, surprise(costs[best, :_TRIALS], predicted[best, :_TRIALS], λ)
+        sweep, focus = jax.tree.map(lambda column: column[best], (sweeps, foci))
+        inner = costs[best, :_TRIALS], predicted[best, :_TRIALS]
+        return _as_if_made(sweep, self, objective, focus), surprise(*inner, fixed.temperature)
+
+
+@jax.custom_jvp
+def _as_if_made(
+    sweep: Sweep, operator: _PolynomialOperator, objective: Objective, focus: Focus
+) -> Sweep:
+    """`sweep`, with the derivative of making it alone. None passes through the fits that failed."""
+    return sweep
+
+
+@_as_if_made.defjvp
+def _derivative(arguments: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Sweep, Sweep]:
+    _, operator, objective, focus = arguments
+    make = lambda objective: operator.focused.sweep(operator.model.system, objective, focus)
+    return jax.jvp(make, (objective,), (tangents[2],))
