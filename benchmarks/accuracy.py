@@ -75,7 +75,8 @@ if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore", UserWarning)
     print(
-        "| set | method | median L1 | worst L1 | worst cost | worst hits |\n|---|---|--:|--:|--:|--:|"
+        "| set | method | median L1 | worst L1 | worst cost | worst hits |\n"
+        "|---|---|--:|--:|--:|--:|"
     )
     for name, slit in dict(mild=slits.MILD, drift=slits.DRIFT, Kappen=slits.KAPPEN).items():
         print(*slit_rows(name, slit), sep="\n", flush=True)

@@ -82,7 +82,7 @@ def _draw(paths: dict[str, pi.Paths], sizes: Sequence[int], errors: dict[str, An
     import matplotlib.pyplot as plt
 
     names = list(paths)
-    layout = [[*names[:4], "error"], [*names[4:], "error"]]
+    layout: Any = [[*names[:4], "error"], [*names[4:], "error"]]
     figure, axes = plt.subplot_mosaic(
         layout, figsize=(14, 6), layout="constrained", width_ratios=[1, 1, 1, 1, 1.7]
     )

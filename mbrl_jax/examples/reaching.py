@@ -3,6 +3,8 @@
 The paper gives no dimensions or weights, so these are our reconstruction.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,7 +35,7 @@ def system() -> pi.Diffusion:
     return pi.Diffusion(lambda q, t: jnp.zeros(5), B=1.0, noise=NOISE)
 
 
-def targets(degrees: ArrayLike = (30, 90, 150, 210, 270, 330)) -> Float[np.ndarray, "targets 3"]:
+def targets(degrees: Any = (30, 90, 150, 210, 270, 330)) -> Float[np.ndarray, "targets 3"]:
     """Points of a circle in the plane."""
     angle = np.radians(degrees)
     return np.column_stack([PLANE + 0 * angle, 0.35 * np.cos(angle), 0.35 * np.sin(angle) - 0.15])

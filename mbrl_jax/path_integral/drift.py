@@ -91,11 +91,11 @@ def learn_drift(data: Transitions, actuation: Actuation) -> Learned:
     p, extra = len(fit.lengths), [(0, -len(fit.centers) % _CENTERS_MULTIPLE), (0, 0)]
     centers, coefficients = np.pad(fit.centers, extra), np.pad(fit.coefficients, extra)
     arrays = middle[:p], half_width[:p], fit.linear, centers, fit.lengths, coefficients
-    return Learned(Drift(*jax.device_put(arrays), p > n), float(doubt))
+    return Learned(Drift(*jax.device_put(arrays), time_varying=p > n), float(doubt))
 
 
 def _distinct_rows(table: Float[np.ndarray, "m columns"]) -> np.ndarray:
-    """A row that is repeated exactly is one observation. Hashing is far quicker than sorting rows."""
+    """A row that is repeated exactly is one observation. Hashes sort far quicker than rows."""
     bits = np.ascontiguousarray(table).view(np.uint64)
     odd = np.random.default_rng(0).integers(2**62, size=table.shape[1], dtype=np.uint64) * 2 + 1
     return np.unique((bits ^ (bits >> 32)) @ odd, return_index=True)[1]

@@ -1,7 +1,7 @@
 """Quantities that a user gives either as a constant or as a function of (x, t)."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -18,8 +18,11 @@ Field = checks.Numbers | Function
 class AbstractTraceable(eqx.Module):
     """A callable of our own. All its numbers are leaves, so it needs no pinning."""
 
+    __call__: ClassVar[Callable[..., Array]]
+
     def reads(self, letter: str) -> bool:
-        raise NotImplementedError
+        """Whether it uses the argument x or t."""
+        return True
 
 
 def as_callable(name: str, value: Any, takes: str = "xt") -> Callable[..., Array]:

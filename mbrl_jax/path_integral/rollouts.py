@@ -1,5 +1,6 @@
 """Seeded closed-loop simulation of a diffusion."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -105,24 +106,24 @@ def rollout(
     """
     if (task is None) == (horizon is None):
         raise ValueError("Pass either `task` or `horizon`, so that the rollout has one end.")
-    task = Task(None, None, 1.0, horizon or 0) if task is None else checked_task(task)
+    costs = Task(None, None, 1.0, horizon or 0) if task is None else checked_task(task)
     starts = checks.numbers("x0", x0)
     starts = starts if starts.ndim else starts[None]
     n, dt, key = starts.shape[-1], positive_number("dt", dt), checked_key(key)
     controller = as_controller(policy)
-    controller.check_timing(dt, task.horizon)
-    system, controller, task = pin((checked_system(system), controller, task), n)
+    controller.check_timing(dt, costs.horizon)
+    system, controller, costs = pin((checked_system(system), controller, costs), n)
     batch = starts.shape[:-1] + (() if count is None else (checks.count("count", count),))
-    steps, substeps = count_steps(task.horizon, dt), checks.count("substeps", substeps)
+    steps, substeps = count_steps(costs.horizon, dt), checks.count("substeps", substeps)
     refuse_too_many_numbers(
         math.prod(batch) * steps * (n + 2 * system.actuation.input_count(n) + 2)
     )
     starts = jnp.broadcast_to(starts if count is None else starts[..., None, :], (*batch, n))
     with exact_products():
-        signals = simulate_paths(system, controller, task, starts, key, dt, steps, substeps)
-    if horizon is not None:
-        signals = (*signals[:5], jnp.zeros_like(signals[5]), signals[6])
-    return Paths(*signals, dt, policy is not None, system.reads("t"))
+        paths = simulate_paths(system, controller, costs, starts, key, dt, steps, substeps)
+    if task is None:
+        paths = dataclasses.replace(paths, input_cost=jnp.zeros_like(paths.input_cost))
+    return dataclasses.replace(paths, controlled=policy is not None)
 
 
 def refuse_too_many_numbers(size: int) -> None:
@@ -143,8 +144,7 @@ def simulate_paths(
     dt: float,
     steps: int,
     substeps: int = 1,
-) -> tuple[Array, ...]:
-    """The array fields of `Paths`, in order."""
+) -> Paths:
     batch, n = x0.shape[:-1], x0.shape[-1]
     starts, inputs = x0.reshape(-1, n), system.actuation.input_count(n)
     times, short = jnp.asarray(np.arange(steps + 1) * dt), dt / substeps
@@ -168,10 +168,20 @@ def simulate_paths(
         return (memory, x), (x, u, increment, running, effort)
 
     first = jax.vmap(controller.start)(starts), starts
-    (_, last), (x, *others) = jax.lax.scan(step, first, jnp.arange(steps))
+    (_, last), (x, u, increments, running, effort) = jax.lax.scan(step, first, jnp.arange(steps))
     by_path = lambda a: jnp.moveaxis(a, 0, 1).reshape(*batch, len(a), *a.shape[2:])
-    signals = map(by_path, (jnp.concatenate([starts[None], x]), *others))
-    return times, *signals, jax.vmap(task.terminal)(last).reshape(batch)
+    return Paths(
+        times,
+        by_path(jnp.concatenate([starts[None], x])),
+        by_path(u),
+        by_path(increments),
+        by_path(running),
+        by_path(effort),
+        jax.vmap(task.terminal)(last).reshape(batch),
+        dt,
+        controlled=True,
+        time_varying=system.reads("t"),
+    )
 
 
 def corrected_cost(paths: Paths, task: Task) -> Float[Array, "*batch"]:

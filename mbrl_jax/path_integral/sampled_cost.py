@@ -72,8 +72,9 @@ class SampledCost(AbstractTraceable):
 
     def __call__(self, x: State, t: Time = 0.0) -> Float[Array, ""]:
         """The cost of the nearest sample."""
-        x, when = as_states("x", x, self.x.shape[-1]), _nearest_time(self.t, t)
-        return self.cost[when, jnp.argmin(jnp.sum(((self.x[when] - x) / self.units) ** 2, -1))]
+        when = _nearest_time(self.t, t)
+        offsets = (self.x[when] - as_states("x", x, self.x.shape[-1])) / self.units
+        return self.cost[when, jnp.argmin(jnp.sum(offsets**2, -1))]
 
     def fitted(self, scale: Float[Array, ""]) -> AbstractTraceable:
         """The cost whose exp(-scale cost) is the regression of that at the samples."""

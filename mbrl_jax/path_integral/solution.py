@@ -151,7 +151,7 @@ class Solution(AbstractController):
         states, times = self._states(x), checks.numbers("t", t)
         horizon = self.objective.steps * self.objective.dt
         if not checks.is_traced(times) and (np.abs(times - horizon / 2) > 0.50001 * horizon).any():
-            worst = times.flat[np.abs(times - horizon / 2).argmax()]
+            worst = times.ravel()[np.abs(times - horizon / 2).argmax()]
             raise ValueError(f"`t` must lie in the horizon [0, {horizon:g}], but got {worst:g}.")
         with exact_products():
             values, covered = _evaluate(quantity, self, states, times)

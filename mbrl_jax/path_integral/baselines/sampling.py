@@ -102,7 +102,7 @@ class Mppi(AbstractController):
 
         def averaged(reach: int) -> Float[Array, "T k"]:
             near = (np.abs(steps - steps[:, None]) <= reach) & (steps >= now)
-            return near @ estimate / jnp.maximum(near.sum(1, keepdims=True), 1)
+            return jnp.matmul(near, estimate) / jnp.maximum(near.sum(1, keepdims=True), 1)
 
         # Noise in the plan spreads the next weights, and so breeds more. It must change slowly.
         plan = memory + _PLAN_RATE * (averaged(_PLAN_REACH) - memory)
@@ -120,13 +120,13 @@ class Mppi(AbstractController):
         half = jax.random.normal(jax.random.fold_in(self.key, now), shape)
         normals = jnp.concatenate([half, -half], 1)[:, : self.count]
 
-        def advance(i: Array, x: State, cost: Array, normal: Array) -> tuple[State, Array]:
-            t = own.time(i)
+        def advance(i: Array, paths: tuple[State, Array], normal: Array) -> tuple[State, Array]:
+            (x, cost), t = paths, own.time(i)
             u = self.system.actuation.input(x, t, own.dt, plan[i] + normal)
             x = self.system.step(x, t, own.dt, u, jnp.zeros_like(u))
             return x, cost + own.arrival_cost(x, i) + plan[i] @ (plan[i] / 2 + normal)
 
-        step = lambda i, paths: jax.vmap(functools.partial(advance, i))(*paths, normals[i])
+        step = lambda i, paths: jax.vmap(functools.partial(advance, i))(paths, normals[i])
         starts = jnp.tile(x, (self.count, 1)), jnp.zeros(self.count)
         ends, costs = jax.lax.fori_loop(now, len(plan), step, starts)
         weighted = path_weights(costs + jax.vmap(own.final_cost)(ends))

@@ -47,7 +47,7 @@ def _find_jumps(
     """Bisects from each node to the next: the fraction θ, the costs around it, and if they jump."""
     following = jnp.roll(costs, -1, axis)
 
-    def halve(bracket: tuple[Array, Array, Array], width: Array) -> tuple[tuple[Array, ...], None]:
+    def halve(bracket: tuple[Array, ...], width: Array) -> tuple[tuple[Array, ...], None]:
         θ, near, far = bracket
         middle = along(θ + width)
         beyond = jnp.abs(far - middle) > jnp.abs(middle - near)

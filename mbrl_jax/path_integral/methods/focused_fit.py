@@ -106,4 +106,4 @@ def focused_fit(frame: Frame, pool: Float[np.ndarray, "m n"], degree: int) -> Fo
     values = table(frame, nodes, degree)
     to_monomials = np.linalg.inv(np.linalg.qr(values / np.sqrt(count), "r"))
     arrays = nodes, values, values @ to_monomials, to_monomials
-    return FocusedFit(frame, *jax.device_put(arrays), degree)
+    return FocusedFit(frame, *jax.device_put(arrays), degree=degree)

@@ -13,7 +13,7 @@ from ... import checks
 from ...engine.one_by_one import one_by_one
 from ..coverage import Coverage
 from ..diffusion import Actuation, Diffusion
-from ..fields import State, Time
+from ..fields import State, Time, reads
 from ..objective import Objective, Step, once_if
 from ..status import Verdict
 from ..transitions import Transitions
@@ -166,7 +166,7 @@ class _GridOperator(AbstractModelOperator):
     def dynamics(self, t: Time) -> tuple[Array, Float[Array, "*shape n columns"]]:
         """The drift and the noise of a step, in cells."""
         lattice, system, dt = self.lattice, self.model.system, self.model.dt
-        moves = _moves(lattice, system, t, dt) if system.f.reads("t") else self.moves
+        moves = _moves(lattice, system, t, dt) if reads(system.f, "t") else self.moves
         # The noise that arrives at a node set out one drift back. B may be undefined off the data.
         origins = lattice.nodes - moves @ lattice.cells.T
         origins = jnp.clip(origins, self.coverage.lower, self.coverage.upper)

@@ -94,4 +94,4 @@ def _covering(x: np.ndarray, frame: np.ndarray, shape: tuple[int, ...]) -> Latti
     lowest, spans = coordinates.min(0), np.ptp(coordinates, axis=0)
     cells = frame * spans * (1 + 2 * _MARGIN) / (np.array(shape) - 1)
     arrays = frame @ (lowest - _MARGIN * spans), cells, np.linalg.inv(cells)
-    return Lattice(*jax.device_put(arrays), shape)
+    return Lattice(*jax.device_put(arrays), shape=shape)

@@ -69,7 +69,7 @@ class QuickFit(eqx.Module):
         charged, missed_charges, least = (jnp.cumsum(table, 0) for table in running)
         final, missed_final, least_final = fitted(objective.final_cost)
 
-        def leap(later: tuple[Array, ...], row: tuple[Array, ...]) -> tuple[Any, Any]:
+        def leap(later: tuple[Array, ...], row: tuple[Any, ...]) -> tuple[Any, Any]:
             """`rest` is J without the running costs, which are added step by step."""
             (rest, last_rate), (costs, gap, last_gap) = later, row
             θ = rest + costs
@@ -82,13 +82,15 @@ class QuickFit(eqx.Module):
             return now, (rest, rate, slope, hessian, saved[-_CHECKS:])
 
         rows = charged[starts], gaps.astype(float), np.append(0.0, gaps[:-1])
-        (rest, _), (*lines, hessians, saved) = jax.lax.scan(leap, (final, 0 * final), rows)
+        (rest, _), (rests, rates, slopes, hessians, saved) = jax.lax.scan(
+            leap, (final, 0 * final), rows
+        )
         leaps = np.repeat(np.arange(len(gaps)), gaps)[::-1]
         since = np.arange(objective.steps)[::-1] - starts[leaps]
-        θ = _extrapolated(*(line[leaps] for line in lines), since[:, None]) + charged[::-1]
+        θ = _extrapolated(rests[leaps], rates[leaps], slopes[leaps], since[:, None]) + charged[::-1]
 
-        rates, slopes = (line @ self.held_out.T for line in lines[1:])
-        true_rates = (lines[0] + charged[starts]) @ self.dynamics.change[-_CHECKS:].T - saved
+        rates, slopes = rates @ self.held_out.T, slopes @ self.held_out.T
+        true_rates = (rests + charged[starts]) @ self.dynamics.change[-_CHECKS:].T - saved
         misses = gaps[:, None] * (true_rates - rates)
         misses += jnp.diff(missed_charges[starts + gaps - 1], axis=0, prepend=0)
         misses = jnp.vstack([misses, missed_final])
@@ -130,7 +132,8 @@ def quick_fit(
         np.linalg.cholesky(moments), inner_values.T, lower=True
     )
     orthonormal /= np.linalg.norm(orthonormal, axis=0)
-    chosen = scipy.linalg.qr(orthonormal, mode="r", pivoting=True)[1][: len(moments)]
+    pivoted: Any = scipy.linalg.qr(orthonormal, mode="r", pivoting=True)
+    chosen = pivoted[1][: len(moments)]
     projection = np.linalg.solve(
         inner_values[chosen].T, np.linalg.solve(moments[:r, :r], moments[:r]).T
     ).T
@@ -163,4 +166,4 @@ def quick_fit(
         values[held],
         table(frame, mean + (pool[fitted] - mean) * inwards[fitted, None], degree),
     )
-    return QuickFit(*jax.device_put(parts), degree)
+    return QuickFit(*jax.device_put(parts), degree=degree)

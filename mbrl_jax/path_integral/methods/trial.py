@@ -9,7 +9,7 @@ from ..controller import AbstractController
 from ..diffusion import Actuation
 from ..fields import State, Time, step_at
 from ..objective import Objective
-from ..rollouts import Paths, corrected_cost, simulate_paths
+from ..rollouts import corrected_cost, simulate_paths
 from .method import AbstractCostToGo
 from .model_based import Model
 
@@ -24,9 +24,7 @@ def trial(
     """The cost of one path from each start, and the cost that was predicted."""
     system, dt, task = model.system, model.dt, objective.total_task()
     policy, key = _Greedy(cost_to_go, system.actuation, dt), jax.random.key(0)
-    paths = Paths(
-        *simulate_paths(system, policy, task, starts, key, dt, objective.steps), dt, True, True
-    )
+    paths = simulate_paths(system, policy, task, starts, key, dt, objective.steps)
     predict = lambda x: cost_to_go(x, 0, system.actuation.spread(x, 0.0, dt))
     return corrected_cost(paths, task), objective.temperature * jax.vmap(predict)(starts)
 
