@@ -61,10 +61,10 @@ def slit_scaling():
     return Case(title, contenders, 0.05, slits.DRIFT.l1_error)
 
 
-def _arm_case(title, data):
+def _arm_case(title, data, count):
     system, key = reaching.system(), jax.random.key(1)
     embedding = pi.embed(data, 1.0, reaching.NOISE)
-    targets = reaching.targets(np.linspace(0, 360, 64, endpoint=False))
+    targets = reaching.targets(np.linspace(0, 360, count, endpoint=False))
     solve = jax.jit(jax.vmap(lambda target: embedding.solve(reaching.reach(target))))
     plan = lambda target: pi.ilqg(system, reaching.reach(target), reaching.START, dt=reaching.DT)
     plans = jax.jit(jax.vmap(plan))
@@ -88,13 +88,13 @@ def _arm_case(title, data):
 
 def arm_targets():
     data = reaching.training_paths(None, 200, jax.random.key(0)).transitions()
-    return _arm_case("64 new targets for the arm, from 200 paths", data)
+    return _arm_case("64 new targets for the arm, from 200 paths", data, 64)
 
 
 def arm_wide_box():
     box = reaching.START - 1, reaching.START + 1
     data = pi.sample(reaching.system(), box, 20_000, reaching.DT, jax.random.key(0))
-    return _arm_case("the same from a box of ±1 rad, where each task needs focused fits", data)
+    return _arm_case("6 targets, from a box of ±1 rad, where each needs weighted fits", data, 6)
 
 
 CASES = (slit_mild, slit_drift, slit_kappen, slit_scaling, arm_targets, arm_wide_box)

@@ -142,3 +142,18 @@ def test_a_plant_whose_drift_input_and_noise_change_with_state_and_time():
 def test_data_from_a_controller_give_the_same_answer():
     solution = solved(DRIFT, policy=lambda x, t: -x / 2)
     assert DRIFT.l1_error(solution.desirability) < 2e-3
+
+
+def test_an_obstacle_under_noise_that_no_grid_resolves():
+    system = pi.Diffusion(lambda x, t: 0 * x, 1.0, 0.002)
+    wall, miss = (
+        lambda x, t: jnp.where(x @ x < 1, jnp.inf, 0),
+        lambda x: 10 * x @ x - 40 * x[0] + 40,
+    )
+    task = pi.Task(wall, miss, 0.5, 2.0)
+    data = pi.sample(system, ([-3, -3], [3, 3]), 2_000, DT, KEY)
+    solution = pi.embed(data, 1.0, 0.002).solve(task)
+    # Two tangents and an arc, at constant speed, stopping a little short.
+    length = 2 * 3**0.5 + np.pi / 3
+    assert solution.ok
+    assert solution.value([-2.0, 0.0]) == pytest.approx(length**2 / (4 + 0.1), rel=0.05)

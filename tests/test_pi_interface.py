@@ -127,8 +127,10 @@ def test_repeated_rows_count_once():
 
 def test_doubtful_data_are_named():
     with pytest.warns(UserWarning, match="too few samples for this horizon"):
-        few = pi.embed(LINE.data(12, independent=True), 1.0, 1.0)
+        few = pi.embed(LINE.data(100, independent=True), 1.0, 1.0)
         assert not few.solve(LINE.task()).ok
+    with pytest.warns(UserWarning, match="end outside the data"):
+        assert not line().solve(reach(20.0)).ok
     with pytest.warns(UserWarning, match=r"x\[0\] have 4.* times the variance"):
         pi.embed(DATA(), 1.0, 0.25)
 

@@ -9,12 +9,23 @@ from .derivatives import with_rules
 
 
 def one_by_one(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """`function`, which returns only floats and closes over no traced value.
+    """`function`, which returns only floats and closes over no traced value."""
+    return _with_sequential_rules(sequential_vmap(function), function)
 
-    `sequential_vmap` alone has no reverse mode, so each derivative is made sequential in its turn.
-    """
+
+def as_if_from(function: Callable[..., PyTree], result: PyTree, *arguments: PyTree) -> PyTree:
+    """`result`, known to equal `function(*arguments)`, with its derivatives taken one by one."""
+    known = lambda result, *arguments: result
+    made = lambda result, *arguments: function(*arguments)
+    return _with_sequential_rules(known, made)(result, *arguments)
+
+
+def _with_sequential_rules(
+    value: Callable[..., PyTree], function: Callable[..., PyTree]
+) -> Callable[..., PyTree]:
+    """`sequential_vmap` has no reverse mode, so each derivative is made sequential in its turn."""
     return with_rules(
-        sequential_vmap(function),
+        value,
         sequential_vmap(lambda call, tangents: call.jvp(function, tangents)),
         sequential_vmap(lambda call, cotangent: call.vjp(function, cotangent)),
     )

@@ -22,7 +22,7 @@ class Check(eqx.Module):
     """Simulated against predicted cost, from each start. Print it for the verdict.
 
     Attributes:
-        ok: Whether the two agree, with the paths inside the data.
+        ok: Whether the cost agrees with the prediction and the bound, within the data.
         predicted: The solution's value.
         cost: The mean cost of the paths.
         standard_error: That of `cost`.
@@ -94,12 +94,13 @@ def _summarise(
     bound = -λ * (jax.nn.logsumexp(-costs / λ, -1) - np.log(count))
     typical = costs < (bound + 10 * jnp.abs(bound) + _OUTLIER * λ)[..., None]
     outside = 1 - covered.mean((-2, -1), float)
-    agrees = jnp.abs(cost - predicted) <= tolerance * jnp.maximum(jnp.abs(predicted), λ)
+    gap = jnp.maximum(jnp.abs(cost - predicted), cost - bound)
+    agrees = gap <= tolerance * jnp.maximum(jnp.abs(predicted), λ)
     return Check(
         agrees & jnp.isfinite(predicted) & (outside <= _MOST_OUTSIDE),
         predicted,
         cost,
-        costs.std(-1) / np.sqrt(count - 1),
+        jnp.where(jnp.isfinite(cost), costs.std(-1) / np.sqrt(count - 1), jnp.inf),
         bound,
         jnp.mean(~typical, -1, float),
         jnp.mean(costs, -1, where=typical),

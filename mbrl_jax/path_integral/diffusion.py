@@ -37,7 +37,7 @@ class Actuation(eqx.Module):
         return B
 
     def input_count(self, state_size: int) -> int:
-        shapes = jax.ShapeDtypeStruct((state_size,), float), jax.ShapeDtypeStruct((), float)
+        shapes = (jax.ShapeDtypeStruct(s, jnp.result_type(float)) for s in ((state_size,), ()))
         return _input_matrix.eval_shape(self, *shapes).shape[1]
 
     def noise_root(self, x: State, t: Time) -> Float[Array, "k k"]:

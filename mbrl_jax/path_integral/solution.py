@@ -100,7 +100,10 @@ class Solution(AbstractController):
         return f"Solution({self.objective.steps} steps of {self.objective.dt:g}: {status})"
 
     def command(self, memory: None, x: State, t: Time) -> tuple[None, Float[Array, " k"]]:
-        return None, self._policy(self._states(x), t)
+        return None, self._policy(x, t)
+
+    def start(self, x: State) -> None:
+        self._states(x, "x0")
 
     def check_timing(self, dt: float, horizon: float) -> None:
         refuse_longer(horizon, self.objective.steps * self.objective.dt)

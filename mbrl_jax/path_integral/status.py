@@ -8,13 +8,14 @@ class Verdict(enum.IntEnum):
 
     OK = 0
     INACCURATE = 1
-    TOO_FEW_SAMPLES = 2
-    NEGATIVE_DESIRABILITY = 3
-    DIVERGED = 4
-    NO_TEMPERATURE = 5
-    COST_UNDEFINED = 6
-    COST_INFINITE = 7
-    INFEASIBLE = 8
+    LEAVES_DATA = 2
+    TOO_FEW_SAMPLES = 3
+    NEGATIVE_DESIRABILITY = 4
+    DIVERGED = 5
+    NO_TEMPERATURE = 6
+    COST_UNDEFINED = 7
+    COST_INFINITE = 8
+    INFEASIBLE = 9
 
 
 # From here on the task itself is at fault, which is an error wherever one can be raised.
@@ -24,12 +25,16 @@ EXPLANATIONS = {
     Verdict.OK: "ok",
     Verdict.INACCURATE: (
         "the costs that it predicts differ from those of its policy on the learned model. "
-        "Gather the data closer to where the plant will run, smooth the costs, or give `Grid` more "
-        "`nodes`"
+        "Gather the data closer to where the plant will run, soften the costs, shorten dt, or give "
+        "`Grid` more `nodes`"
+    ),
+    Verdict.LEAVES_DATA: (
+        "its paths on the learned model end outside the data. Gather transitions where the task "
+        "takes the plant"
     ),
     Verdict.TOO_FEW_SAMPLES: (
-        "there are too few samples for this horizon: the error of the learned drift outweighs the "
-        "noise. Gather more transitions, or draw them with `pi.sample`"
+        "there are too few samples for this horizon: the error of the learned drift adds up to "
+        "too much. Gather more transitions, or draw them with `pi.sample`"
     ),
     Verdict.NEGATIVE_DESIRABILITY: (
         "the estimate of Ψ is negative in part of the data, where the policy means nothing. "
@@ -51,7 +56,7 @@ EXPLANATIONS = {
         "costs. Replace the wall by a smooth penalty"
     ),
     Verdict.INFEASIBLE: (
-        "every path through the data has an infinite cost. Check the costs, and that the data "
-        "reach the states that they allow"
+        "every path through the data has an infinite cost. Check that the data reach the states "
+        "that the costs allow, and that those are not narrower than a cell of the grid"
     ),
 }

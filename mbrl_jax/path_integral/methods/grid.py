@@ -23,9 +23,10 @@ from .lattice import BUDGETS, LEAST_RESOLVED, Lattice, deviations, lattice_for
 from .method import AbstractCostToGo, AbstractMethod, AbstractOperator, first_verdict
 from .model_based import AbstractModelOperator, learn_model
 from .smoothing import smooth_by_parabola, smooth_by_sum
-from .trial import LARGEST_SURPRISE, surprise, trial
+from .trial import judge, trial
 
 MOST_NODES = 2**22
+_TRIALS, _RIGHT_SHARE = 32, 0.4  # No more, since even the exact policy often hits a wall.
 _WINDOW = 5.5  # Standard deviations to each side in a sum.
 
 
@@ -151,16 +152,13 @@ class _GridOperator(AbstractModelOperator):
     def recurse(self, objective: Objective, thorough: bool) -> tuple[AbstractCostToGo, Array]:
         tables, offsets, invalid = one_by_one(_GridOperator.sweep)(self, objective)
         result = _Table(tables, offsets, self.lattice, self.model.system.f, self.model.dt)
-        doubtful = False
-        if len(self.resolved_axes) < len(self.lattice.shape):  # Then a cell may hide detail.
-            starts = (self.coverage.anchors + self.coverage.anchors.mean(0)) / 2
-            costs = trial(self.model, *jax.lax.stop_gradient((result, objective)), starts)
-            doubtful = surprise(*costs, objective.temperature) > LARGEST_SURPRISE
+        starts = (self.coverage.anchors[:_TRIALS] + self.coverage.anchors.mean(0)) / 2
+        tried = trial(self.model, *jax.lax.stop_gradient((result, objective)), starts)
         return result, first_verdict(
             (invalid > 0, Verdict.COST_UNDEFINED),
             (offsets[0] > 1e-3 * FORBIDDEN, Verdict.INFEASIBLE),
             (jnp.isnan(offsets[0]), Verdict.DIVERGED),
-            (doubtful, Verdict.INACCURATE),
+            (True, judge(tried, self.coverage, objective.temperature, _RIGHT_SHARE)),
         )
 
     def dynamics(self, t: Time) -> tuple[Array, Float[Array, "*shape n columns"]]:
@@ -194,7 +192,7 @@ class _GridOperator(AbstractModelOperator):
                     J = smooth_by_sum(J, σ, along[0], reach, group)
                 else:
                     J = smooth_by_parabola(J, spreads[..., column], along, reach)
-            padded = extend(J, self.ghosts)
+            padded = extend(J, self.ghosts, may_fall=True)
             landings = lattice.indices + moves + np.array(self.ghosts)
             before = lattice.map(lambda at: interpolate(padded, at, axes), landings)
             return (before, offset), (J, offset, (invalid & self.covered).any())

@@ -31,24 +31,34 @@ def interpolate(
     return patch
 
 
-def extend(table: Float[Array, "*shape"], widths: Sequence[int]) -> Float[Array, "..."]:
-    """A table, continued by `widths` nodes at both ends of each axis, but never far below zero."""
+def extend(
+    table: Float[Array, "*shape"], widths: Sequence[int], *, may_fall: bool
+) -> Float[Array, "..."]:
+    """A table, continued by `widths` nodes at both ends of each axis, but never far below zero.
+
+    Where control can reach the new nodes they may not fall, or it would chase their slope.
+    """
     for axis, width in enumerate(widths):
         if width:
             lines = jnp.moveaxis(table, axis, -1)
-            before, after = _continued(lines[..., :4], width), _continued(lines[..., :-5:-1], width)
+            edges = lines[..., :4], lines[..., :-5:-1]
+            before, after = (_continued(edge, width, may_fall) for edge in edges)
             table = jnp.moveaxis(jnp.concatenate([before[..., ::-1], lines, after], -1), -1, axis)
     return table
 
 
-def _continued(edge: Float[Array, "... 4"], width: int) -> Float[Array, "... width"]:
+def _continued(
+    edge: Float[Array, "... 4"], width: int, may_fall: bool
+) -> Float[Array, "... width"]:
     a, b, c, d = (edge[..., k, None] for k in range(4))
     curvature = jnp.maximum(_curvature(a, b, c, d), 0)
     # A quadratic gives both slopes alike. If a wall begins here, the smaller is the true one.
     near, far = a - b, b - c + curvature
     slope = jnp.where(jnp.abs(near) < jnp.abs(far), near, far)
     steps = jnp.arange(1, width + 1)
-    return jnp.maximum(a + steps * slope + steps * (steps + 1) / 2 * curvature, -1)
+    return jnp.maximum(
+        a + steps * slope + steps * (steps + 1) / 2 * curvature, -1 if may_fall else a
+    )
 
 
 def _curvature(a: Array, b: Array, c: Array, d: Array) -> Array:

@@ -13,6 +13,9 @@ from ..status import Verdict
 from ..transitions import Transitions
 from .method import AbstractCostToGo, AbstractOperator, first_verdict
 
+# Over the horizon, as a share of the noise's variance. A dropped term may be ten times as large.
+_MOST_DOUBT = 0.15
+
 
 class Model(eqx.Module):
     """The learned plant. `skill` holds costs that every task has."""
@@ -40,9 +43,9 @@ class AbstractModelOperator(AbstractOperator):
         # With a model, adding the skill's costs is exact where the factors of (19) are not.
         total = objective if self.model.skill is None else objective.plus(self.model.skill)
         cost_to_go, verdict = self.recurse(total, thorough)
-        too_few = self.model.doubt * objective.steps > 2
+        too_few = self.model.doubt * objective.steps > _MOST_DOUBT
         return cost_to_go, first_verdict(
-            (verdict > Verdict.INACCURATE, verdict),
+            (verdict > Verdict.TOO_FEW_SAMPLES, verdict),
             (too_few, Verdict.TOO_FEW_SAMPLES),
             (True, verdict),
         )

@@ -7,10 +7,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jax.custom_batching import sequential_vmap
+from jaxtyping import Array, Float, Int
 
 from ... import checks
-from ...engine.one_by_one import one_by_one
+from ...engine.one_by_one import as_if_from
 from ..coverage import Coverage, whitening
 from ..diffusion import Actuation
 from ..objective import Objective
@@ -22,11 +23,11 @@ from .method import AbstractCostToGo, AbstractMethod, AbstractOperator, first_ve
 from .model_based import AbstractModelOperator, learn_model
 from .monomials import Frame, size
 from .quick_fit import Errors, QuickFit, quick_fit
-from .trial import LARGEST_SURPRISE, relative, surprise, trial
+from .trial import Trial, judge, relative, trial
 
 MOST_MONOMIALS = 2_000
-_POOL, _TRIALS = 4_096, 128
-_LARGEST_MISFIT = 0.3
+_POOL, _TRIALS = 4_096, 192
+_LARGEST_MISFIT, _RIGHT_SHARE = 0.3, 0.7
 
 
 class Polynomial(AbstractMethod):
@@ -64,17 +65,18 @@ class Polynomial(AbstractMethod):
         pool = own + random.uniform(0, 0.1, own.shape) * (other - own)
         quick = None
         if not model.system.reads("t"):
-            low = 4 if degree >= 4 and size(n, 6) <= 1_000 else 2
+            low = 4 if degree >= 4 and n <= 6 else 2
             quick = quick_fit(frame, pool, low, model.system, data.dt)
         focused = focused_fit(frame, pool, degree)
-        starts = np.vstack([focused.nodes[:_TRIALS], pool[-_TRIALS // 2 :]])
-        return _PolynomialOperator(model, quick, focused, jnp.asarray(starts))
+        starts = mean + (pool[-_TRIALS:] - mean) * np.linspace(0, 1.3, _TRIALS).clip(max=1)[:, None]
+        return _PolynomialOperator(model, quick, focused, jnp.asarray(starts), coverage)
 
 
 class _PolynomialOperator(AbstractModelOperator):
     quick: QuickFit | None
     focused: FocusedFit
     starts: Float[Array, "S n"]
+    coverage: Coverage
 
     @property
     def can_cut_short(self) -> bool:
@@ -84,37 +86,52 @@ class _PolynomialOperator(AbstractModelOperator):
         return self.focused.basis.shape[1]
 
     def recurse(self, objective: Objective, thorough: bool) -> tuple[AbstractCostToGo, Array]:
-        invalid, infinite = self.cost_faults(objective)
-        sweep, errors = self.quickly(objective, every_step=False)
-        mend = functools.partial(_PolynomialOperator.mended, thorough=thorough)
-        sweep, surprised = one_by_one(mend)(self, objective, sweep, errors, invalid | infinite)
+        # No derivative passes through the search, in which some fits fail.
+        operator, fixed = jax.lax.stop_gradient((self, objective))
+        invalid, infinite = operator.cost_faults(fixed)
+        first = operator.quickly(fixed, every_step=False)
+        mend = sequential_vmap(functools.partial(_PolynomialOperator.mended, thorough=thorough))
+        sweep, recipe, verdict = mend(operator, fixed, *first, invalid | infinite)
+        sweep = as_if_from(_PolynomialOperator.made, sweep, self, objective, recipe)
         return self.cost_to_go(sweep), first_verdict(
             (invalid, Verdict.COST_UNDEFINED),
             (infinite, Verdict.COST_INFINITE),
             (~jnp.isfinite(sweep.coefficients.sum()), Verdict.DIVERGED),
-            (surprised > LARGEST_SURPRISE, Verdict.INACCURATE),
+            (True, verdict),
         )
+
+    def made(self, objective: Objective, recipe: Int[Array, ""]) -> Sweep:
+        """Recipes 0 and 1 are the quick fit, with and without leaps. The rest index `foci`."""
+        focus = jax.tree.map(lambda column: column[recipe - 2], self.foci())
+        makers = (
+            lambda: self.quickly(objective, every_step=False)[0],
+            lambda: self.quickly(objective, every_step=True)[0],
+            lambda: self.focused.sweep(self.model.system, objective, focus),
+        )
+        return jax.lax.switch(recipe, makers)
 
     def quickly(self, objective: Objective, *, every_step: bool) -> tuple[Sweep, Errors]:
         (_, n), r, steps = self.focused.nodes.shape, self.numbers_per_step(), objective.steps
         if self.quick is None:
-            return Sweep(jnp.zeros((steps, r)), jnp.zeros((steps, n, n))), Errors(
-                *jnp.full(2, jnp.inf)
-            )
+            nothing = Sweep(jnp.zeros((steps, r)), jnp.zeros((steps, n, n)))
+            return nothing, Errors(*jnp.full(2, jnp.inf, float))
         (coefficients, hessians), errors = self.quick.sweep(objective, every_step=every_step)
         missing = [(0, 0), (0, r - coefficients.shape[1])]
         return Sweep(jnp.pad(coefficients, missing), hessians), errors
 
     def mended(
         self, objective: Objective, sweep: Sweep, errors: Errors, hopeless: Array, thorough: bool
-    ) -> tuple[Sweep, Float[Array, ""]]:
-        """`sweep` if it is good enough, or else a better one, and its surprise."""
+    ) -> tuple[Sweep, Int[Array, ""], Int[Array, ""]]:
+        """`sweep` if it is good enough, or else a better one; its recipe; and its verdict."""
+        # Leaping may not be the larger error, so a linear-quadratic task comes out exact.
+        leaps = errors.lag <= errors.misfit
         again = lambda: self.quickly(objective, every_step=True)
-        # Skipping steps may not be the larger error, so a linear-quadratic task comes out exact.
-        sweep, errors = jax.lax.cond(errors.lag <= errors.misfit, lambda: (sweep, errors), again)
-        settled = (errors.misfit < _LARGEST_MISFIT) | hopeless
-        refine = lambda: self.refined(objective) if thorough else (sweep, jnp.array(jnp.inf, float))
-        return jax.lax.cond(settled, lambda: (sweep, jnp.zeros(())), refine)
+        sweep, errors = jax.lax.cond(leaps, lambda: (sweep, errors), again)
+        kept = lambda verdict: (sweep, jnp.int32(~leaps), jnp.int32(verdict))
+        refine = lambda: self.refined(objective) if thorough else kept(Verdict.INACCURATE)
+        return jax.lax.cond(
+            (errors.misfit < _LARGEST_MISFIT) | hopeless, lambda: kept(Verdict.OK), refine
+        )
 
     def cost_to_go(self, sweep: Sweep) -> PolynomialCost:
         focused, model = self.focused, self.model
@@ -128,37 +145,26 @@ class _PolynomialOperator(AbstractModelOperator):
         invalid, infinite = running.any(0) | faults(jax.vmap(objective.final_cost)(nodes))
         return invalid, infinite
 
-    def refined(self, objective: Objective) -> tuple[Sweep, Float[Array, ""]]:
-        """The best of several focused fits, and how far its simulated cost is from its own."""
+    def foci(self) -> Focus:
         n, degree = self.focused.nodes.shape[1], self.focused.degree
-        everything = size(n, degree)
-        foci = [Focus(everything, *rest) for rest in ((2.0, False), (4.0, True), (10.0, True))]
+        foci = [Focus(size(n, degree), power, power > 2) for power in (2.0, 4.0, 10.0)]
         foci += [Focus(size(n, lower), 8.0, lower > 2) for lower in (4, 2) if lower < degree]
-        foci = jax.tree.map(lambda *column: jnp.array(column), *foci)
+        return jax.tree.map(lambda *column: jnp.array(column), *foci)
 
-        def tried(focus: Focus) -> tuple[Sweep, tuple[Array, Array]]:
-            sweep = self.focused.sweep(self.model.system, fixed, focus)
-            return sweep, trial(self.model, self.cost_to_go(sweep), fixed, self.starts)
+    def refined(self, objective: Objective) -> tuple[Sweep, Int[Array, ""], Int[Array, ""]]:
+        """The focused fit whose policy does best on the learned model."""
 
-        fixed = jax.lax.stop_gradient(objective)
-        sweeps, (costs, predicted) = jax.lax.map(tried, foci)
-        regret = relative(costs - costs.min(0), costs.min(0), fixed.temperature)
+        def tried(focus: Focus) -> tuple[Sweep, Trial]:
+            sweep = self.focused.sweep(self.model.system, objective, focus)
+            return sweep, trial(self.model, self.cost_to_go(sweep), objective, self.starts)
+
+        sweeps, trials = jax.lax.map(tried, self.foci())
+        costs = trials.costs
+        regret = relative(costs - costs.min(0), costs.min(0), objective.temperature)
+        # A path that runs away counts for much, but not for everything.
         best = jnp.log1p(jnp.nan_to_num(regret, nan=20).clip(max=20)).mean(1).argmin()
-        sweep, focus = jax.tree.map(lambda column: column[best], (sweeps, foci))
-        inner = costs[best, :_TRIALS], predicted[best, :_TRIALS]
-        return _as_if_made(sweep, self, objective, focus), surprise(*inner, fixed.temperature)
-
-
-@jax.custom_jvp
-def _as_if_made(
-    sweep: Sweep, operator: _PolynomialOperator, objective: Objective, focus: Focus
-) -> Sweep:
-    """`sweep`, with the derivative of making it alone. None passes through the fits that failed."""
-    return sweep
-
-
-@_as_if_made.defjvp
-def _derivative(arguments: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Sweep, Sweep]:
-    _, operator, objective, focus = arguments
-    make = lambda objective: operator.focused.sweep(operator.model.system, objective, focus)
-    return jax.jvp(make, (objective,), (tangents[2],))
+        sweep, chosen = jax.tree.map(lambda column: column[best], (sweeps, trials))
+        # The starts run from the middle outwards. A small error weighs most near the middle.
+        inner = jax.tree.map(lambda rows: rows[: _TRIALS // 3], chosen)
+        verdict = judge(inner, self.coverage, objective.temperature, _RIGHT_SHARE)
+        return sweep, jnp.int32(best + 2), verdict

@@ -19,7 +19,7 @@ from .monomials import Frame, gaussian_moments, hessian_of, size, table
 # The saving is projected under a normal weight this narrow, relative to the data. Under a wider
 # one the quartic terms feed on themselves at the rim, and can blow up.
 _WIDTH = 0.4
-_DEEPEST_DIP = 2.0
+_DEEPEST_DIP, _MOST_CHEAP = 2.0, 6.0  # In units of λ.
 _CHECKS, _LONGEST_GAP = 48, 8
 
 
@@ -98,7 +98,7 @@ class QuickFit(eqx.Module):
         surprises = jnp.diff(rates, axis=0) - gaps[:-1, None] * slopes[:-1]
         lag = jnp.abs(surprises).mean(1) @ (gaps[:-1] - 1) / 2
         J, (seen, possible) = self.trusted @ (rest + charged[-1]), least_final + least[-1]
-        cheap = jnp.maximum(jnp.mean(J, where=J <= J.mean()) - seen, 0) + 1
+        cheap = jnp.clip(jnp.mean(J, where=J <= J.mean()) - seen + 1, 1, _MOST_CHEAP)
         # A dip below any possible cost would draw paths out of the data.
         misfit = jnp.where(J.min() > possible - _DEEPEST_DIP, misfit, jnp.inf)
         return Sweep(θ, hessians[leaps]), jax.lax.stop_gradient(Errors(misfit / cheap, lag / cheap))
@@ -120,50 +120,49 @@ def _gaps(steps: int) -> Int[np.ndarray, " leaps"]:
 def quick_fit(
     frame: Frame, pool: Float[np.ndarray, "m n"], degree: int, system: Diffusion, dt: float
 ) -> QuickFit:
-    """The saving is interpolated at one degree more, and the interpolant projected exactly."""
-    n, exact = pool.shape[1], min(degree + 1, 2 * (degree - 1))
-    r, quadratic = size(n, degree), size(n, 2)
-    mean, radius = np.asarray(frame.mean), float(frame.radius)
-    inner = mean + _WIDTH * (pool - mean)
-    values, inner_values = table(frame, pool, degree), table(frame, inner, exact)
-    moments = gaussian_moments(n, exact, _WIDTH)
-    # Pivoting picks the nodes that pin a polynomial down best where the weight is.
-    orthonormal = scipy.linalg.solve_triangular(
-        np.linalg.cholesky(moments), inner_values.T, lower=True
+    n, mean, radius = pool.shape[1], np.asarray(frame.mean), float(frame.radius)
+    # Samples are sparse near the middle, so some of those that are held out move there.
+    pool = np.vstack(
+        [pool, mean + np.linspace(0, 0.5, _CHECKS // 4)[:, None] * (pool[: _CHECKS // 4] - mean)]
     )
-    orthonormal /= np.linalg.norm(orthonormal, axis=0)
-    pivoted: Any = scipy.linalg.qr(orthonormal, mode="r", pivoting=True)
-    chosen = pivoted[1][: len(moments)]
-    projection = np.linalg.solve(
-        inner_values[chosen].T, np.linalg.solve(moments[:r, :r], moments[:r]).T
-    ).T
-
+    values, quadratic = table(frame, pool, degree), size(n, 2)
     # Beyond the frame's radius the polynomial is not used, so its misfit there does not count.
     squares = np.sum(values[:, 1 : n + 1] ** 2, 1)
     held = np.resize(np.flatnonzero(squares <= radius**2)[::-1], _CHECKS)
-    inwards = radius / np.sqrt(np.maximum(squares, radius**2))
-    fitted = np.arange(min(len(pool) - 2 * _CHECKS, max(1_024, 8 * r)))
+    unweighted = lambda projection: np.pad(projection, [(0, 0), (0, _CHECKS)])
+
+    fitted = np.arange(max(1_024, 8 * values.shape[1]))
     root = np.exp(-(squares[fitted] - n) / 4)
     cost_projection = np.linalg.pinv(values[fitted] * root[:, None]) * root
+    inwards = radius / np.sqrt(np.maximum(squares[fitted, None], radius**2))
 
-    unweighted = lambda projection: np.pad(projection, [(0, 0), (0, _CHECKS)])
-    dynamics = tabulate(
-        frame,
-        jnp.asarray(np.vstack([inner[chosen], pool[held]])),
-        degree,
-        system,
-        jnp.zeros(()),
-        dt,
-    )
-    nearest = np.linalg.solve(moments[:quadratic, :quadratic], moments[:quadratic, :r])
+    nodes, projection = _normal_projection(frame, mean + _WIDTH * (pool - mean), degree)
+    nodes = jnp.asarray(np.vstack([nodes, pool[held]]))
+    dynamics = tabulate(frame, nodes, degree, system, jnp.zeros(()), dt)
+    moments = gaussian_moments(n, degree, _WIDTH)
     parts = (
         pool[[*fitted, *held]],
         unweighted(cost_projection),
         unweighted(projection),
         dynamics,
         unweighted(projection) @ np.asarray(dynamics.change),
-        hessian_of(nearest, n),
+        hessian_of(np.linalg.solve(moments[:quadratic, :quadratic], moments[:quadratic]), n),
         values[held],
-        table(frame, mean + (pool[fitted] - mean) * inwards[fitted, None], degree),
+        table(frame, mean + (pool[fitted] - mean) * inwards, degree),
     )
     return QuickFit(*jax.device_put(parts), degree=degree)
+
+
+def _normal_projection(
+    frame: Frame, candidates: Float[np.ndarray, "m n"], degree: int
+) -> tuple[Float[np.ndarray, "N n"], Float[np.ndarray, "r N"]]:
+    """Few nodes, and the exact projection of a polynomial of one more degree through them."""
+    n, higher = candidates.shape[1], degree + (degree > 2)
+    values, moments = table(frame, candidates, higher), gaussian_moments(n, higher, _WIDTH)
+    # Pivoting picks the nodes that pin a polynomial down best where the weight is.
+    orthonormal = scipy.linalg.solve_triangular(np.linalg.cholesky(moments), values.T, lower=True)
+    orthonormal /= np.linalg.norm(orthonormal, axis=0)
+    pivoted: Any = scipy.linalg.qr(orthonormal, mode="r", pivoting=True)
+    chosen, r = pivoted[1][: len(moments)], size(n, degree)
+    of_coefficients = np.linalg.solve(moments[:r, :r], moments[:r])
+    return candidates[chosen], np.linalg.solve(values[chosen].T, of_coefficients.T).T

@@ -4,6 +4,7 @@ Lengths are in cells. J is non-negative, and may span far more than exp can.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,7 +38,7 @@ def _sum_line(
 ) -> Float[Array, " N"]:
     stiffness, middles = 0.5 / σ**2, np.arange(0, len(J), group, dtype=np.int32) + group // 2
     best = _likeliest(*jax.lax.stop_gradient((J, stiffness)), middles, reach)
-    padded, offsets = extend(J, [reach]), np.arange(-reach, reach + 1.0)
+    padded, offsets = extend(J, [reach], may_fall=False), np.arange(-reach, reach + 1.0)
     windows = jax.vmap(lambda start: jax.lax.dynamic_slice(padded, [start], offsets.shape))(best)
     distances, stiffness = (best - middles).astype(float)[:, None], stiffness[:, None]
     exponents = windows + stiffness * (distances + offsets) ** 2
@@ -86,7 +87,9 @@ def smooth_by_parabola(
 
     def shifted(table: Array, shifts: Float[Array, "trials N"]) -> Float[Array, "trials N"]:
         """Shifts are in standard deviations."""
-        read = functools.partial(interpolate, extend(table, widths.tolist()), axes=axes)
+        read = functools.partial(
+            interpolate, extend(table, widths.tolist(), may_fall=False), axes=axes
+        )
         return jax.vmap(jax.vmap(read))(nodes + shifts[..., None] * direction)
 
     # A cell away, but no nearer than the Gauss-Hermite nodes, within which the step is unstable.
@@ -97,9 +100,27 @@ def smooth_by_parabola(
     slope = jnp.where(
         curvature < 0, jnp.where(ahead < behind, ahead, -behind), (ahead - behind) / 2
     )
-    newton = jnp.clip(-slope / (1 + jnp.maximum(curvature, 0)), -1e6, 1e6)
+    stiffened = 1 + jnp.maximum(curvature, 0)
     diffused = J + jnp.log1p(jnp.maximum(curvature, -0.5)).reshape(J.shape) / 2
-    # The longer trials find the way out of a wall, where there is no slope.
-    shifts = jnp.stack([newton, -3 * probe, 3 * probe])
+    if len(axes) == 1:  # Newton's step from the best node of the line, which a wall cannot mislead.
+        σ = direction[:, axes[0]]
+        σ = jnp.where(jnp.abs(σ) < 1e-6, 1e-6, σ)
+        cells = _way_to_likeliest(diffused, σ.reshape(J.shape), axes[0]).ravel()
+        best = jnp.arange(J.size) + cells * math.prod(J.shape[axes[0] + 1 :])
+        start = cells / σ
+        step = jnp.clip(-(slope[best] + start) / stiffened[best], -probe, probe)
+        shifts = jnp.stack([start, start + step])
+    else:  # The fixed trials find the way out of a wall, where there is no slope.
+        newton = jnp.clip(-slope / stiffened, -1e6, 1e6)
+        shifts = jnp.stack([newton, newton / 3, -2 * probe, 2 * probe])
     moved = (shifted(diffused, shifts) + shifts**2 / 2).min(0)
     return jnp.minimum(diffused, moved.reshape(J.shape))
+
+
+def _way_to_likeliest(
+    J: Float[Array, "*shape"], σ: Float[Array, "*shape"], axis: int
+) -> Int[Array, "*shape"]:
+    nodes = np.arange(J.shape[axis], dtype=np.int32)
+    way = lambda line, σ: _likeliest(line, 0.5 / σ**2, nodes, 0) - nodes
+    lines = (jnp.moveaxis(a, axis, -1) for a in jax.lax.stop_gradient((J, σ)))
+    return jnp.moveaxis(jnp.vectorize(way, signature="(n),(n)->(n)")(*lines), -1, axis)

@@ -1,32 +1,45 @@
 """Try a cost-to-go on the learned model, where no sample is needed."""
 
+from typing import NamedTuple
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from ..controller import AbstractController
+from ..coverage import Coverage
 from ..diffusion import Actuation
 from ..fields import State, Time, step_at
 from ..objective import Objective
 from ..rollouts import corrected_cost, simulate_paths
-from .method import AbstractCostToGo
+from ..status import Verdict
+from .method import AbstractCostToGo, first_verdict
 from .model_based import Model
 
-LARGEST_SURPRISE = 0.25
+_LARGEST_SURPRISE = 0.2
 
 _Costs = Float[Array, " starts"]
 
 
+class Trial(NamedTuple):
+    """One path from each start."""
+
+    costs: _Costs
+    predicted: _Costs
+    ends: Float[Array, "starts n"]
+
+
 def trial(
     model: Model, cost_to_go: AbstractCostToGo, objective: Objective, starts: Float[Array, "S n"]
-) -> tuple[_Costs, _Costs]:
-    """The cost of one path from each start, and the cost that was predicted."""
+) -> Trial:
     system, dt, task = model.system, model.dt, objective.total_task()
     policy, key = _Greedy(cost_to_go, system.actuation, dt), jax.random.key(0)
     paths = simulate_paths(system, policy, task, starts, key, dt, objective.steps)
-    predict = lambda x: cost_to_go(x, 0, system.actuation.spread(x, 0.0, dt))
-    return corrected_cost(paths, task), objective.temperature * jax.vmap(predict)(starts)
+    predict = lambda x: (
+        objective.temperature * cost_to_go(x, 0, system.actuation.spread(x, 0.0, dt))
+    )
+    return Trial(corrected_cost(paths, task), jax.vmap(predict)(starts), paths.x[:, -1])
 
 
 def relative(differences: Array, costs: _Costs, temperature: Array) -> Array:
@@ -34,10 +47,15 @@ def relative(differences: Array, costs: _Costs, temperature: Array) -> Array:
     return differences / (costs - costs.min() + jnp.maximum(jnp.abs(costs.min()), temperature))
 
 
-def surprise(costs: _Costs, predicted: _Costs, temperature: Array) -> Float[Array, ""]:
-    """The median relative error of the prediction. A start known to be hopeless has none."""
-    errors = jnp.nan_to_num(relative(jnp.abs(costs - predicted), costs, temperature), nan=1.0)
-    return jax.lax.stop_gradient(jnp.median(jnp.where(predicted == jnp.inf, 0, errors)))
+def judge(tried: Trial, coverage: Coverage, temperature: Array, share: float) -> Int[Array, ""]:
+    """Two paths in five must end within the data, and `share` cost about what was predicted."""
+    costs, predicted, ends = tried
+    errors = relative(jnp.abs(costs - predicted), costs, temperature)
+    right = (errors <= _LARGEST_SURPRISE) | (costs == predicted)
+    return first_verdict(
+        (jax.vmap(coverage)(ends).mean() < 0.4, Verdict.LEAVES_DATA),
+        (right.mean() < share, Verdict.INACCURATE),
+    )
 
 
 class _Greedy(AbstractController):
