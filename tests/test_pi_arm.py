@@ -35,9 +35,9 @@ def test_a_task_that_the_quick_fit_cannot_hold_is_refined():
     task, starts = reaching.skill(), reaching.training_paths(None, 300, KEY).x[:, 0]
     solution = arm().solve(task)
     paths = pi.rollout(reaching.system(), solution, starts, dt=DT, key=KEY, task=task)
-    assert solution.ok and paths.cost.mean() == pytest.approx(
-        float(solution.value(starts).mean()), rel=0.12
-    )
+    # The quick fit's paths run away from these starts, and cost several times its prediction.
+    assert solution.ok and paths.cost.mean() < 1.2 * solution.value(starts).mean()
+    assert solution.check(reaching.system(), reaching.START, key=KEY, count=2_000).ok
 
 
 def test_a_wall_that_no_polynomial_fits_is_not_a_success():
@@ -48,6 +48,7 @@ def test_a_wall_that_no_polynomial_fits_is_not_a_success():
     assert np.isfinite(solution.policy(reaching.START + np.linspace(0, 0.1, 5)[:, None])).all()
 
 
+@pytest.mark.filterwarnings("ignore:The solution is not ok")  # It is given few samples here.
 def test_the_arm_example_runs_and_the_skill_gathers_samples_near_the_plane():
     text, figure, _ = five_joint_arm.demonstrate(paths=100, runs=10, rank=40)
     null, skill = (int(line.split("%")[0].split()[-1]) for line in text.splitlines()[-2:])

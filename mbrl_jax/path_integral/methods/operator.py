@@ -170,9 +170,8 @@ class _Desirability(AbstractCostToGo):
 
     def shift(self, x: State, step: Step, spread: Array) -> Float[Array, " k"]:
         estimate, slope = jax.value_and_grad(self.estimate)(x, step)
-        # Where the estimate is not positive it has no logarithm, and so no policy.
-        own = spread.T @ slope / jnp.where(estimate > 0, estimate, 1)
-        own = jnp.where(estimate > 0, jnp.clip(own, -_LARGEST_SHIFT, _LARGEST_SHIFT), 0)
+        own = spread.T @ slope / jnp.where(estimate == 0, 1, estimate)
+        own = jnp.clip(own, -_LARGEST_SHIFT, _LARGEST_SHIFT)
         return own if self.skill is None else own + self.skill.shift(x, step, spread)
 
 

@@ -68,7 +68,7 @@ class Polynomial(AbstractMethod):
             low = 4 if degree >= 4 and n <= 6 else 2
             quick = quick_fit(frame, pool, low, model.system, data.dt)
         focused = focused_fit(frame, pool, degree)
-        starts = mean + (pool[-_TRIALS:] - mean) * np.linspace(0, 1.3, _TRIALS).clip(max=1)[:, None]
+        starts = mean + (pool[-_TRIALS:] - mean) * np.linspace(0, 2, _TRIALS).clip(max=1)[:, None]
         return _PolynomialOperator(model, quick, focused, jnp.asarray(starts), coverage)
 
 
@@ -147,7 +147,7 @@ class _PolynomialOperator(AbstractModelOperator):
 
     def foci(self) -> Focus:
         n, degree = self.focused.nodes.shape[1], self.focused.degree
-        foci = [Focus(size(n, degree), power, power > 2) for power in (2.0, 4.0, 10.0)]
+        foci = [Focus(size(n, degree), power, power > 2) for power in (2.0, 5.0, 14.0)]
         foci += [Focus(size(n, lower), 8.0, lower > 2) for lower in (4, 2) if lower < degree]
         return jax.tree.map(lambda *column: jnp.array(column), *foci)
 
