@@ -80,9 +80,9 @@ class Transitions(eqx.Module):
 
     def spreads(self, actuation: Actuation) -> Float[np.ndarray, "P n k"]:
         """The matrix of a step's noise, at some of the rows."""
-        x, t = some_of(np.asarray(self.x), 1_024), some_of(self.times, 1_024)
-        rows = slice(None if actuation.reads("x") or actuation.reads("t") else 1)
-        B, root = map(np.asarray, actuation.at(x[rows], t[rows]))
+        count = 1_024 if actuation.reads("x") or actuation.reads("t") else 1
+        x, t = some_of(np.asarray(self.x), count), some_of(self.times, count)
+        B, root = map(np.asarray, actuation.at(x, t))
         return (B @ root).astype(float) * self.dt**0.5
 
 

@@ -24,7 +24,7 @@ class _Budget(NamedTuple):
 
 
 BUDGETS = {
-    1: _Budget(7.0, 256, 128, 8_192),
+    1: _Budget(6.0, 256, 128, 8_192),
     2: _Budget(1.25, 128, 64, 65_536),
     3: _Budget(1.0, 32, 32, 65_536),
 }

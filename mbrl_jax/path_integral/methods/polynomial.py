@@ -147,7 +147,7 @@ class _PolynomialOperator(AbstractModelOperator):
 
     def foci(self) -> Focus:
         n, degree = self.focused.nodes.shape[1], self.focused.degree
-        foci = [Focus(size(n, degree), power, power > 2) for power in (2.0, 5.0, 14.0)]
+        foci = [Focus(size(n, degree), power, power > 2) for power in (2.0, 5.0, 11.0)]
         foci += [Focus(size(n, lower), 8.0, lower > 2) for lower in (4, 2) if lower < degree]
         return jax.tree.map(lambda *column: jnp.array(column), *foci)
 
@@ -159,10 +159,12 @@ class _PolynomialOperator(AbstractModelOperator):
             return sweep, trial(self.model, self.cost_to_go(sweep), objective, self.starts)
 
         sweeps, trials = jax.lax.map(tried, self.foci())
-        costs = trials.costs
-        regret = relative(costs - costs.min(0), costs.min(0), objective.temperature)
-        # A path that runs away counts for much, but not for everything.
-        best = jnp.log1p(jnp.nan_to_num(regret, nan=20).clip(max=20)).mean(1).argmin()
+        least, λ = trials.costs.min(0), objective.temperature
+        regret = jnp.nan_to_num(relative(trials.costs - least, least, λ), nan=20).clip(max=20)
+        # Cheap starts count most, as in the fits. A runaway counts for much, but not everything.
+        scores = jnp.log1p(regret) @ jnp.nan_to_num(relative(1.0, least, λ))
+        # A quadratic seldom runs away but is never close, so it must win by far.
+        best = jnp.argmin(scores * (1 + (self.foci().monomials == size(self.starts.shape[1], 2))))
         sweep, chosen = jax.tree.map(lambda column: column[best], (sweeps, trials))
         # The starts run from the middle outwards. A small error weighs most near the middle.
         inner = jax.tree.map(lambda rows: rows[: _TRIALS // 3], chosen)

@@ -42,7 +42,7 @@ def trial(
     return Trial(corrected_cost(paths, task), jax.vmap(predict)(starts), paths.x[:, -1])
 
 
-def relative(differences: Array, costs: _Costs, temperature: Array) -> Array:
+def relative(differences: Array | float, costs: _Costs, temperature: Array) -> Array:
     """Differences as shares of each start's cost, which may be zero or negative."""
     return differences / (costs - costs.min() + jnp.maximum(jnp.abs(costs.min()), temperature))
 
