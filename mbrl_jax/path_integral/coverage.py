@@ -56,7 +56,7 @@ def whitening(x: Float[np.ndarray, "m n"]) -> Float[np.ndarray, "n n"]:
 def coverage(x: Float[np.ndarray, "m n"]) -> Coverage:
     from scipy.spatial.distance import cdist  # Slow to import.
 
-    W, candidates = whitening(x), some_of(x, _CANDIDATES)
+    W, candidates = whitening(x), some_of(x, _CANDIDATES // (1 + (x.shape[1] == 1)))
     z = (candidates - candidates[0]) @ W
     distances = cdist(z, z, "sqeuclidean")
     nearest, chosen = np.full(len(candidates), np.inf), []

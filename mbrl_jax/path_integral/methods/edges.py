@@ -26,19 +26,25 @@ def node_costs(
     raw, nodes = jnp.vectorize(cost, signature="(n)->()"), lattice.nodes
     bounded = lambda values: jnp.where(undefined(values), FORBIDDEN, jnp.minimum(values, FORBIDDEN))
     at_nodes = raw(nodes)
-    plain = averaged = bounded(at_nodes)
-    halvings = 12 if plain.ndim == 1 else 5
-    for axis in axes:
-        step = lattice.cells[:, axis]
-        along = lambda θ, step=step: bounded(raw(nodes + θ[..., None] * step))
-        θ, near, far, jumps = _find_jumps(along, plain, axis, halvings)
-        ahead = jumps * (1 - θ) ** 2 / 2
-        behind, near = jnp.roll(jumps * θ**2 / 2, 1, axis), jnp.roll(near, 1, axis)
-        shares, costs = jnp.stack([1 - ahead - behind, ahead, behind]), [averaged, far, near]
-        costs = jnp.where(shares > 0, jnp.stack(costs), FORBIDDEN)
-        least = jax.lax.stop_gradient(costs.min(0))
-        averaged = least - jnp.log(jnp.sum(shares * jnp.exp(least - costs), 0))
-    return averaged, undefined(at_nodes)
+    plain = bounded(at_nodes)
+
+    def average() -> Float[Array, "*shape"]:
+        averaged = plain
+        halvings = 12 if plain.ndim == 1 else 5
+        for axis in axes:
+            step = lattice.cells[:, axis]
+            along = lambda θ, step=step: bounded(raw(nodes + θ[..., None] * step))
+            θ, near, far, jumps = _find_jumps(along, plain, axis, halvings)
+            ahead = jumps * (1 - θ) ** 2 / 2
+            behind, near = jnp.roll(jumps * θ**2 / 2, 1, axis), jnp.roll(near, 1, axis)
+            shares, costs = jnp.stack([1 - ahead - behind, ahead, behind]), [averaged, far, near]
+            costs = jnp.where(shares > 0, jnp.stack(costs), FORBIDDEN)
+            least = jax.lax.stop_gradient(costs.min(0))
+            averaged = least - jnp.log(jnp.sum(shares * jnp.exp(least - costs), 0))
+        return averaged
+
+    # A wall that stands for an instant leaves most steps with nothing to search.
+    return jax.lax.cond(plain.max() > plain.min(), average, lambda: plain), undefined(at_nodes)
 
 
 def _find_jumps(
