@@ -9,7 +9,7 @@ import numpy as np
 from mbrl_jax import path_integral as pi
 from mbrl_jax.examples import reaching, slits
 
-KEYS = range(5)
+KEYS = range(3)
 
 
 def slit_rows(name, slit):
