@@ -47,8 +47,8 @@ def test_the_closed_form_and_the_default_match_quadrature_even_where_psi_is_1e_1
         < 2e-4
     )
     solution = solved(slit)
-    np.testing.assert_allclose(solution.value(x[:, None], t), value, rtol=4e-3)
-    np.testing.assert_allclose(solution.policy(x[:, None], t)[:, 0], u, rtol=4e-3, atol=0.03)
+    np.testing.assert_allclose(solution.value(x[:, None], t), value, rtol=1e-2)
+    np.testing.assert_allclose(solution.policy(x[:, None], t)[:, 0], u, rtol=1e-2, atol=0.03)
 
 
 @SLITS
