@@ -56,6 +56,10 @@ def signed(name: str, array: Numbers, *, positive: bool) -> Numbers:
     return array
 
 
+def positive(name: str, value: Any) -> float:
+    return float(signed(name, scalar(name, value), positive=True))
+
+
 def count(name: str, value: Any, *, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ValueError(f"`{name}` must be a whole number, {least} or more, but got {value!r}.")

@@ -15,7 +15,7 @@ IDEAL = LEARNER.replace(critic=[0.5, 0, 1], actor=[0.5, 0, 1])
 
 def test_the_ideal_weights_give_the_optimal_value_and_policy():
     x1, x2 = np.moveaxis(STATES, -1, 0)
-    np.testing.assert_allclose(IDEAL.value(STATES), x1**2 / 2 + x2**2)
+    np.testing.assert_allclose(IDEAL.value(PROBLEM, STATES), x1**2 / 2 + x2**2)
     np.testing.assert_allclose(IDEAL.policy(PROBLEM, STATES)[..., 0], -(np.cos(2 * x1) + 2) * x2)
     np.testing.assert_allclose(mj.bellman_error(PROBLEM, IDEAL, STATES), 0, atol=1e-12)
 

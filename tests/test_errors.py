@@ -39,7 +39,7 @@ CASES = {
     r"neither `f` nor `g` takes it": lambda: mj.ControlAffine(f, g, {"mass": 1.0}),
     r"`f\(x\)` must have shape \(2,\), but has \(1,\)": lambda: on_plant(f=lambda x: x[:1]),
     r"`g\(x\)` must have shape \(2, m\), but has \(1, 2\)": lambda: on_plant(g=lambda x: x[None]),
-    r"f\(0\) = \[1. 1.\].*shift the state": lambda: on_plant(f=lambda x: f(x) + 1),
+    r"f\(0\) = \[1. 1.\].*set_point": lambda: on_plant(f=lambda x: f(x) + 1),
     r"f\(0\) = \[0.5 0.5\]": lambda: sweep(problem=BIASED, bias=[0, 0.5]),
     r"parameters of `f`.*same `vary`": lambda: sweep(
         problem=sweep(X0, BIASED, bias=[0, 0]).problem

@@ -3,11 +3,13 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from ..approximators.approximator import AbstractApproximator
 from ..systems.problem import Problem, greedy_input
+
+_BLOCK = 256
 
 
 class Table(NamedTuple):
@@ -24,6 +26,7 @@ class Experience(NamedTuple):
     u: Float[Array, "N m"]
     omega: Float[Array, "N L"]  # ω = σ′(f + gu)
     value_rate: Float[Array, " N"]  # ω'Wc
+    cost: Float[Array, " N"]  # r
     error: Float[Array, " N"]  # δ
 
 
@@ -33,10 +36,10 @@ def tabulate(
     points: Float[Array, "N n"],
     x: Float[Array, " n"],
 ) -> Table:
-    """The table of `points`, while the plant is at `x`."""
+    """The table of `points`, while the plant is at `x`. Both are deviations from the set-point."""
 
     def row(y: Float[Array, " n"]) -> Table:
-        f, g = problem.system.terms(y)
+        f, g = problem.terms(y)
         gradient = approximator.gradient(y, x)
         return Table(gradient @ f, tuple((gradient @ g).T), problem.state_cost(y))
 
@@ -45,15 +48,28 @@ def tabulate(
     return jax.vmap(row)(points)
 
 
+def table_on_host(
+    problem: Problem, approximator: AbstractApproximator, points: Float[np.ndarray, "N n"]
+) -> Table:
+    """The table of any number of fixed points, in NumPy, from one compiled program."""
+    rows = np.arange(len(points) + -len(points) % _BLOCK).reshape(-1, _BLOCK) % len(points)
+    blocks = [_tabulate(problem, approximator, points[block], points[0]) for block in rows]
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(points)], *blocks)
+
+
+_tabulate = jax.jit(tabulate)
+
+
 def simulate_experience(
     table: Table,
     R_inverse: Float[Array, "m m"],
     critic: Float[Array, " L"],
     actor: Float[Array, " L"],
 ) -> Experience:
-    slope = jnp.stack([column @ actor for column in table.reach], -1)
+    """On NumPy arrays this stays in NumPy, so that set-up at many sizes compiles nothing."""
+    slope = table.drift.__array_namespace__().stack([b @ actor for b in table.reach], axis=-1)
     u = greedy_input(R_inverse, slope)
     omega = table.drift + sum(column * u[:, j, None] for j, column in enumerate(table.reach))
     value_rate = omega @ critic
-    input_cost = -0.5 * jnp.sum(u * slope, -1)  # u'Ru, since Ru = -slope / 2
-    return Experience(u, omega, value_rate, value_rate + table.state_cost + input_cost)
+    cost = table.state_cost - 0.5 * (u * slope).sum(-1)  # Ru = -slope / 2
+    return Experience(u, omega, value_rate, cost, value_rate + cost)

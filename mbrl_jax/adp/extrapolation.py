@@ -20,8 +20,8 @@ class AbstractExtrapolation(eqx.Module):
         """N, the number of points in use at one time."""
 
     @abc.abstractmethod
-    def extent(self) -> Float[Array, ""]:
-        """The largest coordinate that is known to lie in the region of interest."""
+    def extent(self, problem: Problem) -> Float[Array, ""]:
+        """The largest deviation that is known to lie in the region of interest."""
 
     @abc.abstractmethod
     def rows(self, problem: Problem, approximator: AbstractApproximator) -> PyTree:
@@ -48,11 +48,12 @@ class FixedPoints(AbstractExtrapolation):
     def size(self) -> int:
         return self.points.shape[-2]
 
-    def extent(self) -> Float[Array, ""]:
-        return jnp.abs(self.points).max()
+    def extent(self, problem: Problem) -> Float[Array, ""]:
+        return jnp.abs(problem.deviation(self.points)).max()
 
     def rows(self, problem: Problem, approximator: AbstractApproximator) -> Table:
-        return tabulate(problem, approximator, self.points, jnp.zeros(self.points.shape[1]))
+        points = problem.deviation(self.points)
+        return tabulate(problem, approximator, points, jnp.zeros(points.shape[1]))
 
     def table(
         self,

@@ -42,29 +42,36 @@ class Law(eqx.Module):
 
     Args:
         normalizer: ρ is 1 + ν ω'Γω for "gamma", 1 + ν ω'ω for "plain", and the square root of
-            the latter for "root".
+            the latter for "root". For "cost" it is 1 + ν r², which makes the Bellman error
+            relative to the running cost r, plus ω'Γω on the trajectory.
         gamma_gains: Whether the terms that shrink Γ carry η_c1 and η_c2. Otherwise they carry 1.
         gamma_points: Whether the extrapolation points shrink Γ, as well as the trajectory.
         gamma_bound: How `gamma_max` acts. With "frobenius" or "spectral", Γ stops for ever once
             that norm passes it. With "smooth", β is multiplied by 1 - ‖Γ‖ / gamma_max, in the
-            Frobenius norm, so that Γ stays bounded and can shrink again.
+            Frobenius norm, so that Γ stays bounded and can shrink again. With "constant", Γ
+            never changes.
         actor: "full" is (32). "follow" keeps only its first term, -η_a1 (Wa - Wc).
     """
 
-    normalizer: Literal["gamma", "plain", "root"] = eqx.field(static=True, default="gamma")
+    normalizer: Literal["gamma", "plain", "root", "cost"] = eqx.field(static=True, default="gamma")
     gamma_gains: bool = eqx.field(static=True, default=True)
     gamma_points: bool = eqx.field(static=True, default=False)
-    gamma_bound: Literal["frobenius", "spectral", "smooth"] = eqx.field(
+    gamma_bound: Literal["frobenius", "spectral", "smooth", "constant"] = eqx.field(
         static=True, default="frobenius"
     )
     actor: Literal["full", "follow"] = eqx.field(static=True, default="full")
 
     def __check_init__(self) -> None:
-        checks.one_of("normalizer", self.normalizer, ("gamma", "plain", "root"))
+        checks.one_of("normalizer", self.normalizer, ("gamma", "plain", "root", "cost"))
         checks.one_of("gamma_gains", self.gamma_gains, (True, False))
         checks.one_of("gamma_points", self.gamma_points, (True, False))
-        checks.one_of("gamma_bound", self.gamma_bound, ("frobenius", "spectral", "smooth"))
+        bounds = "frobenius", "spectral", "smooth", "constant"
+        checks.one_of("gamma_bound", self.gamma_bound, bounds)
         checks.one_of("actor", self.actor, ("full", "follow"))
+
+    @property
+    def gamma_flows(self) -> bool:
+        return self.gamma_bound != "constant"
 
     def evidence(
         self,
@@ -75,14 +82,14 @@ class Law(eqx.Module):
         *,
         on_trajectory: bool,
     ) -> Evidence:
-        u, omega, value_rate, error = experience
-        share = 1 / self._rho(gains.nu, gamma, omega)
+        u, omega, value_rate, _, error = experience
+        share = 1 / self.rho(gains.nu, gamma, experience, on_trajectory=on_trajectory)
         cross = shrinkage = None
         if self.actor == "full":
             # G_σ Wa = -2 σ′g u, so G_σ is never formed.
             pull = value_rate * share
             cross = -0.5 * jnp.asarray(sum((pull * u[:, j]) @ b for j, b in enumerate(table.reach)))
-        if on_trajectory or self.gamma_points:
+        if self.gamma_flows and (on_trajectory or self.gamma_points):
             direction = (omega @ gamma) * share[:, None]
             shrinkage = direction.T @ direction
         return Evidence((error * share) @ omega, cross, shrinkage)
@@ -103,6 +110,8 @@ class Law(eqx.Module):
         if self.actor == "full":
             actor_rate += total("cross") - gains.eta_a2 * actor
 
+        if not self.gamma_flows:
+            return Weights(critic_rate, actor_rate, jnp.zeros_like(gamma))
         shrinkage = total("shrinkage", self.gamma_gains)
         if self.gamma_bound == "smooth":
             growth = gains.beta * (1 - frobenius_norm(gamma) / gains.gamma_max)
@@ -118,7 +127,14 @@ class Law(eqx.Module):
             return _least_pivot(jnp.eye(len(gamma)) - relative)
         return 1 - jnp.sum(relative**2)
 
-    def _rho(self, nu: Array, gamma: Array, omega: Float[Array, "N L"]) -> Float[Array, " N"]:
+    def rho(
+        self, nu: Array, gamma: Array, experience: Experience, *, on_trajectory: bool = False
+    ) -> Float[Array, " N"]:
+        omega = experience.omega
+        if self.normalizer == "cost":
+            rho = 1 + nu * experience.cost**2
+            # The state may be far from every point, where only this keeps the rate below η_c1.
+            return rho + _quadratic_forms(jnp.ones(()), gamma, omega) if on_trajectory else rho
         if self.normalizer == "gamma":
             return 1 + _quadratic_forms(nu, gamma, omega)
         rho = 1 + nu * jnp.sum(omega**2, -1)

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
@@ -13,6 +14,7 @@ from ..approximators.approximator import AbstractApproximator
 from ..engine.function import Function
 from ..systems.problem import Problem, at_states, checked_problem
 from .bellman import Experience, simulate_experience, tabulate
+from .choices import Choices
 from .extrapolation import AbstractExtrapolation
 from .gains import Gains, checked_gain
 from .law import Law, Weights
@@ -22,9 +24,10 @@ _RANKS = dict.fromkeys(_GAIN_NAMES, 0) | {"critic": 1, "actor": 1, "gamma": 2, "
 
 
 class Learner(eqx.Module):
-    """An actor-critic learner. Build one with `regional`.
+    """An actor-critic learner. Build one with `design`, or by hand with `regional`.
 
     Attributes:
+        choices: What `design` chose and measured, which printing the learner shows.
         weights: The critic Wc, the actor Wa and the gain matrix Γ, which are also attributes.
         age: How long it has learned for. A probe continues from this time.
     """
@@ -34,6 +37,7 @@ class Learner(eqx.Module):
     law: Law
     gains: Gains
     probe: Function | None
+    choices: Choices | None
     weights: Weights
     age: Float[Array, ""]
 
@@ -49,9 +53,9 @@ class Learner(eqx.Module):
     def gamma(self) -> Float[Array, "L L"]:
         return self.weights.gamma
 
-    def value(self, x: ArrayLike) -> Float[Array, "*states"]:
+    def value(self, problem: Problem, x: ArrayLike) -> Float[Array, "*states"]:
         """The critic's estimate of the value, equation (22), at a state `x` (n,) or many."""
-        return at_states(_value_at, (single_learner(self),), x)
+        return at_states(_value_at, (checked_problem(problem), single_learner(self)), x)
 
     def policy(self, problem: Problem, x: ArrayLike) -> Float[Array, "*states m"]:
         """The actor's input for `problem`, equation (23), at a state `x` (n,) or many."""
@@ -67,6 +71,22 @@ class Learner(eqx.Module):
         stopped = self.replace(eta_c1=0, eta_c2=0, eta_a1=0, eta_a2=0, beta=0)
         law = dataclasses.replace(self.law, gamma_gains=True)
         return dataclasses.replace(stopped, law=law, probe=None)
+
+    def __repr__(self) -> str:
+        leaves = jax.tree.leaves(self)
+        if not all(map(eqx.is_array, leaves)) or any(map(checks.is_traced, leaves)):
+            return super().__repr__()
+        *batch, size = self.critic.shape
+        points = 0 if self.extrapolation is None else self.extrapolation.size
+        head = f"{batch[0]} learners" if batch else "Learner"
+        gains = [f"{name} = {x:.4g}" for name, x in vars(self.gains).items() if not x.ndim]
+        law = [f"{name}={x!r}" for name, x in vars(self.law).items() if x != getattr(Law(), name)]
+        lines = [
+            f"{head} with {size} weights and {points} extrapolation points",
+            f"  gains      {', '.join(gains)}",
+            f"  law        Law({', '.join(law)})",
+        ]
+        return "\n".join(lines if self.choices is None else [*lines, str(self.choices)])
 
 
 def settings_of(learner: Learner) -> dict[str, Any]:
@@ -110,7 +130,7 @@ def bellman_error(problem: Problem, learner: Learner, x: ArrayLike) -> Float[Arr
 
 
 def checked_learner(learner: Any) -> Learner:
-    return checks.instance("learner", learner, Learner, "`regional(basis, points, gains, ...)`")
+    return checks.instance("learner", learner, Learner, "`design` or `regional`")
 
 
 def single_learner(learner: Any) -> Learner:
@@ -153,21 +173,23 @@ def check_fit(learner: Learner, x: Float[Array, " n"]) -> None:
     checks.shaped("`critic`", learner.critic.shape, features.shape, "give one weight a feature")
 
 
-def _value_at(learner: Learner, x: Float[Array, " n"]) -> Float[Array, ""]:
+def _value_at(problem: Problem, learner: Learner, x: Float[Array, " n"]) -> Float[Array, ""]:
     check_fit(learner, x)
-    return learner.critic @ learner.approximator.features(x, x)
+    e = problem.deviation(x)
+    return learner.critic @ learner.approximator.features(e, e)
 
 
 def _policy_at(problem: Problem, learner: Learner, x: Float[Array, " n"]) -> Float[Array, " m"]:
-    return _experience_at(problem, learner, x).u[0]
+    return problem.input(experience_at(problem, learner, x).u[0])
 
 
 def _error_at(problem: Problem, learner: Learner, x: Float[Array, " n"]) -> Float[Array, ""]:
-    return _experience_at(problem, learner, x).error[0]
+    return experience_at(problem, learner, x).error[0]
 
 
-def _experience_at(problem: Problem, learner: Learner, x: Float[Array, " n"]) -> Experience:
+def experience_at(problem: Problem, learner: Learner, x: Float[Array, " n"]) -> Experience:
     check_fit(learner, x)
-    table = tabulate(problem, learner.approximator, x[None], x)
+    e = problem.deviation(x)
+    table = tabulate(problem, learner.approximator, e[None], e)
     R_inverse = problem.inverse_input_weight(len(x))
     return simulate_experience(table, R_inverse, learner.critic, learner.actor)

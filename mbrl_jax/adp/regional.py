@@ -32,6 +32,7 @@ def regional(
 
     Args:
         basis: σ, any JAX function from a state (n,) to features (L,). Its gradient is derived.
+            If the problem has a set-point, it is given the state less that.
         points: The extrapolation points, (N, n), or None to learn from the trajectory alone.
         gains: The gains of the laws.
         critic: The initial critic weights Wc, (L,), or one number for all of them.
@@ -63,6 +64,7 @@ def regional(
         checks.instance("law", Law() if law is None else law, Law, "`Law(...)`"),
         checks.instance("gains", gains, Gains, "`Gains(...)`"),
         None if probe is None else pin(as_function("probe", probe, takes="t"), 0),
+        None,
         Weights(*map(jnp.asarray, weights)),
         jnp.asarray(np.zeros(())),
     )

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -13,6 +15,9 @@ from .. import checks
 # Γ has a row and a column for each feature.
 MOST_FEATURES = 4_096
 
+# A monomial as the entries that it multiplies: x1² x3 is (0, 0, 2).
+Term = tuple[int, ...]
+
 
 def refuse_too_many_features(size: int) -> None:
     if size > MOST_FEATURES:
@@ -23,36 +28,68 @@ def refuse_too_many_features(size: int) -> None:
 
 
 class Monomials(eqx.Module):
-    """All monomials of x / scale with a degree from 2 to `degree`, for a state of any length.
+    """Monomials of x / scale: all with a degree from 2 to `degree`, for a state of any length.
 
     They are ordered by degree and then lexically: x1², x1 x2, x2², x1³, x1² x2, and so on.
 
     Args:
         degree: The highest degree.
         scale: The typical size of the state: one number, or one for each entry.
+        powers: Chosen monomials in place of all up to `degree`, as rows of exponents, (L, n).
     """
 
     scale: Float[Array, "..."]
     degree: int = eqx.field(static=True)
+    powers: tuple[tuple[int, ...], ...] | None = eqx.field(static=True)
 
-    def __init__(self, degree: int = 2, scale: ArrayLike = 1.0):
-        self.degree = checks.count("degree", degree, least=2)
+    def __init__(self, degree: int = 2, scale: ArrayLike = 1.0, *, powers: Any = None):
         self.scale = _lengths("scale", scale)
+        self.powers = None if powers is None else _checked_powers(powers)
+        degree = checks.count("degree", degree, least=2)
+        self.degree = degree if self.powers is None else max(map(sum, self.powers))
+
+    def terms(self, n: int) -> list[Term]:
+        if self.powers is not None:
+            checks.shaped("Each row of `powers`", (len(self.powers[0]),), (n,), "it is for a state")
+            return [tuple(i for i in range(n) for _ in range(row[i])) for row in self.powers]
+        refuse_too_many_features(math.comb(n + self.degree, n) - n - 1)
+        return [term for degree in range(2, self.degree + 1) for term in terms_of(degree, n)]
 
     def __call__(self, x: Float[Array, " n"]) -> Float[Array, " L"]:
-        n = len(x)
-        refuse_too_many_features(math.comb(n + self.degree, n) - n - 1)
-        scaled = _in_units("scale", jnp.asarray(x), self.scale)
+        scaled, terms = _in_units("scale", jnp.asarray(x), self.scale), self.terms(len(x))
         # Each monomial is one of the degree below, times an entry of the state.
-        position: dict[tuple[int, ...], int] = {(i,): i for i in range(n)}
-        lower, blocks = scaled, []
+        position: dict[Term, int] = {(i,): i for i in range(len(x))}
+        lower, blocks, order = scaled, [], []
         for degree in range(2, self.degree + 1):
-            terms = list(itertools.combinations_with_replacement(range(n), degree))
-            factors = np.array([(position[term[:-1]], term[-1]) for term in terms])
+            needed = sorted({term[:degree] for term in terms if len(term) >= degree})
+            factors = np.array([(position[term[:-1]], term[-1]) for term in needed])
             lower = lower[factors[:, 0]] * scaled[factors[:, 1]]
-            position = {term: i for i, term in enumerate(terms)}
-            blocks.append(lower)
-        return jnp.concatenate(blocks)
+            position = {term: i for i, term in enumerate(needed)}
+            if any(len(term) == degree for term in terms):
+                blocks.append(lower)
+                order += needed
+        features, place = jnp.concatenate(blocks), {term: i for i, term in enumerate(order)}
+        return features if order == terms else features[np.array([place[term] for term in terms])]
+
+
+def terms_of(degree: int, n: int) -> Iterator[Term]:
+    return itertools.combinations_with_replacement(range(n), degree)
+
+
+def _checked_powers(powers: Any) -> tuple[tuple[int, ...], ...]:
+    rows = np.asarray(checks.numbers("powers", powers))
+    if (
+        rows.ndim != 2
+        or not rows.size
+        or (rows % 1).any()
+        or rows.min() < 0
+        or rows.sum(1).min() < 2
+    ):
+        raise ValueError(
+            "`powers` must be rows of whole exponents that each add up to 2 or more, such as "
+            f"[[2, 0], [1, 1], [0, 4]], but got {powers!r:.80}."
+        )
+    return tuple(map(tuple, rows.astype(int).tolist()))
 
 
 class RadialBasis(eqx.Module):

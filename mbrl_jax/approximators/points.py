@@ -50,15 +50,19 @@ def sobol(
         count: The number of points. A power of two covers the box most evenly.
         key: Shifts the points at random, wrapping around the box. Without it they are fixed.
     """
-    from scipy.stats import qmc  # Slow to import.
-
     low, high = box_corners(lower, upper)
     count = checks.count("count", count)
     _refuse_too_many(count)
-    unit = qmc.Sobol(len(low), rng=0).random_base2((count - 1).bit_length())[:count]
+    unit = unit_sobol(len(low), count, 0)
     if key is not None:
         unit = (unit + jax.random.uniform(key, low.shape)) % 1
     return jnp.asarray(low * (1 - unit) + high * unit)
+
+
+def unit_sobol(n: int, count: int, rng: int | np.random.Generator) -> Float[np.ndarray, "N n"]:
+    from scipy.stats import qmc  # Slow to import.
+
+    return qmc.Sobol(n, rng=rng).random_base2((count - 1).bit_length())[:count]
 
 
 def box_corners(lower: object, upper: object) -> tuple[checks.Numbers, checks.Numbers]:

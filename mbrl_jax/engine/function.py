@@ -80,6 +80,12 @@ def pin(tree: PyTree, state_size: int) -> PyTree:
     return jax.tree.map(pinned, tree, is_leaf=is_function)
 
 
+def pin_on_host(tree: PyTree, state_size: int) -> PyTree:
+    """`pin`, with NumPy leaves in the present precision: for set-up that runs in float64."""
+    convert = lambda leaf: np.asarray(leaf, jnp.result_type(float) if _is_float(leaf) else None)
+    return jax.tree.map(convert, pin(tree, state_size))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Source:
     """The part of a callable that is not numbers."""

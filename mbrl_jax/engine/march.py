@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int, PyTree
 
@@ -31,6 +32,10 @@ class Stepper(Protocol):
 
     def readings(self, args: Any) -> int: ...
 
+    def slots(self, args: Any) -> np.ndarray:
+        """The slot of each reading. They count up, and each keeps the last reading that it gets."""
+        ...
+
     def start(self, args: Any) -> Any: ...
 
     def is_due(self, args: Any, carry: Any, reading: Array) -> Bool[Array, ""]:
@@ -48,7 +53,7 @@ class Stepper(Protocol):
         ...
 
     def read(self, args: Any, carry: Any, reading: Array) -> tuple[Any, Bool[Array, " lanes"]]:
-        """A pair (kept from every reading, kept from the last), and which lanes it is valid in."""
+        """A pair (kept from every reading, kept in a slot), and which lanes it is valid in."""
         ...
 
 
@@ -82,18 +87,19 @@ def _march(stepper: Stepper, whole: bool, args: PyTree) -> tuple[PyTree, PyTree]
     read = jax.jit(lambda args, carry, reading: stepper.read(args, carry, reading)[0])
 
     def to_reading(state: tuple[_Tick, PyTree, PyTree]) -> tuple[_Tick, PyTree, PyTree]:
-        (carry, reading), tape, _ = state
+        (carry, reading), tape, kept = state
         carry = lax.while_loop(
             lambda carry: stepper.is_due(args, carry, reading),
             lambda carry: stepper.advance(args, carry, reading)[0],
             carry,
         )
-        every, last = read(args, carry, reading)
-        return _Tick(carry, reading + 1), _put(tape, every, reading), last
+        every, some = read(args, carry, reading)
+        kept = _put(kept, some, pick(slots, reading))
+        return _Tick(carry, reading + 1), _put(tape, every, reading), kept
 
     first, count = _Tick(stepper.start(args), jnp.int32(0)), stepper.readings(args)
-    every, last = read.eval_shape(args, *first)
-    start = first, _blank_tape(every, count), jax.tree.map(jnp.zeros_like, last)
+    (every, some), slots = read.eval_shape(args, *first), stepper.slots(args)
+    start = first, _blank_tape(every, count), _blank_tape(some, slots[-1] + 1)
     return while_loop(lambda state: state[0].reading < count, to_reading, start, whole=whole)[1:]
 
 
@@ -165,7 +171,8 @@ def _pull_back(
 ) -> list[Array]:
     (args,) = call.arguments
     replay, stepper = _Replay(stepper.for_mode("value"), args, slots), stepper.for_mode("reverse")
-    every_bar, last_bar = cotangent
+    every_bar, some_bar = cotangent
+    places = stepper.slots(args)
     flowing = lambda carry: eqx.filter(carry, lambda x: x.ndim > 1 and x.dtype.kind == "f")
     where = lambda lanes, new, old: jax.tree.map(lambda a, b: jnp.where(lanes, a, b), new, old)
     add = functools.partial(jax.tree.map, jnp.add)
@@ -187,9 +194,9 @@ def _pull_back(
 
     def undo_reading(tick: _Tick, following: _Tick, bars: PyTree) -> PyTree:
         pull, valid = linearize(stepper.read, tick, lambda output: output)
-        is_last = tick.reading == stepper.readings(args) - 1
-        final_bar = jax.tree.map(lambda bar: jnp.where(is_last, bar, 0.0), last_bar)
-        return where(valid, add(bars, pull((pick(every_bar, tick.reading), final_bar))), bars)
+        place, is_kept = pick((places, np.diff(places, append=-1) != 0), tick.reading)
+        kept_bar = jax.tree.map(lambda bar: jnp.where(is_kept, bar, 0.0), pick(some_bar, place))
+        return where(valid, add(bars, pull((pick(every_bar, tick.reading), kept_bar))), bars)
 
     # The first pass lays the checkpoints, and each later one undoes a block. They share one copy
     # of the code, so that a replay rounds as the first pass did and ends on the next checkpoint.

@@ -66,7 +66,8 @@ class AdaptiveSteps(Stepper):
         code = self._judge(args, y, solved)
 
         old, new, error = lax.stop_gradient((carry.y, y, error))
-        allowed = schedule.atol + schedule.rtol * jnp.maximum(jnp.abs(old), jnp.abs(new))
+        atol = schedule.atol if args.flow.units is None else schedule.atol * args.flow.units
+        allowed = atol + schedule.rtol * jnp.maximum(jnp.abs(old), jnp.abs(new))
         usable = (code != as_code(Outcome.NOT_FINITE)) & (code != as_code(Outcome.SOLVER_FAILED))
         excess = jnp.where(usable, jnp.max(jnp.abs(error) / allowed, 0), jnp.inf)
         accepted = active & (excess <= 1)

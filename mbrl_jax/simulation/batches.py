@@ -1,6 +1,5 @@
 """Solve a batch chunk by chunk: on a thread a core, or inside a trace as a loop."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -8,13 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..engine.context import cores, is_tracing, on_cpu, uses_float64
+from ..engine.context import ON_ONE_THREAD, cores, is_tracing, on_cpu, on_every_core
 from .flow import Experiment
 from .schedule import Schedule
 from .solve import Plan, Solution, solve_chunk
-
-# Every core already has a chunk, so XLA should not split each operation between them as well.
-_ON_ONE_THREAD: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 def solve_batch(
@@ -65,22 +61,17 @@ def _on_threads(
     size = plan.lanes * min(max(members // (plan.lanes * cores() * 16), 1), 16)
     experiment, rows = jax.tree.map(np.asarray, experiment), _rows(members, size)
     lowered = _in_a_loop.lower(plan, batched, size, _chunk(batched, experiment, rows[0]), schedule)
-    compiled, x64 = lowered.compile(_ON_ONE_THREAD), uses_float64()
+    compiled = lowered.compile(ON_ONE_THREAD)
     types, structure = jax.tree.flatten(lowered.out_info)
     results: list[Any] = [np.empty((members, *x.shape[1:]), x.dtype) for x in types]
 
     def solve(chunk: np.ndarray) -> None:
         start, stop = chunk[0], chunk[-1] + 1
-        with jax.enable_x64(x64):  # A thread does not inherit the caller's context.
-            solution = compiled(_chunk(batched, experiment, chunk), schedule)
+        solution = compiled(_chunk(batched, experiment, chunk), schedule)
         for result, leaf in zip(results, jax.tree.leaves(solution), strict=True):
             result[start:stop] = np.asarray(leaf)[: stop - start]
 
-    pool = ThreadPoolExecutor(min(cores(), len(rows)))
-    try:
-        list(pool.map(solve, rows))
-    finally:
-        pool.shutdown(cancel_futures=True)  # An interrupt waits only for the running chunks.
+    on_every_core(solve, rows)
     for i in range(len(results)):  # One at a time, so that only one is ever held twice.
         results[i] = jax.device_put(results[i])
     return jax.tree.unflatten(structure, results)

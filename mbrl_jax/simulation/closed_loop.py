@@ -1,7 +1,8 @@
 """Plant, learner and cost as one differential equation, written for one member.
 
-Its state y is the flat vector (x, cost, Wc, Wa, upper triangle of Γ). Keeping one triangle makes
-Γ exactly symmetric; otherwise antisymmetric round-off grows like exp(βt).
+Its state y is the flat vector (x, cost, Wc, Wa, upper triangle of Γ), with x measured from the
+set-point. Keeping one triangle makes Γ exactly symmetric; otherwise antisymmetric round-off grows
+like exp(βt). A constant Γ is left out.
 """
 
 import functools
@@ -16,7 +17,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from .. import checks
 from ..adp.bellman import Experience, Table, simulate_experience, tabulate
-from ..adp.law import Evidence, Weights, frobenius_norm
+from ..adp.law import Evidence, Law, Weights, frobenius_norm
 from ..adp.learner import Learner
 from ..systems.control_affine import ControlAffine
 from ..systems.problem import Problem
@@ -39,7 +40,7 @@ class Signals(NamedTuple):
 
 
 class ClosedLoop(eqx.Module):
-    """Everything that stays fixed while the state flows. The weights of `learner` are not read."""
+    """Everything that stays fixed while the state flows. Of the weights, that is a constant Γ."""
 
     problem: Problem
     plant: ControlAffine | None
@@ -51,8 +52,7 @@ class ClosedLoop(eqx.Module):
     feature_count: int = eqx.field(static=True)
 
     def split(self, y: State) -> tuple[Float[Array, " n"], Float[Array, ""], Weights]:
-        n = self.state_size
-        return y[:n], y[n], Weights(*unpack(y[n + 1 :], self.feature_count, (1, 1, 2)))
+        return split(y, self.state_size, self.feature_count, self.learner)
 
     def extrapolate(self, t: Time, y: State, rows: PyTree) -> Evidence:
         """The evidence from some of the extrapolation points."""
@@ -73,23 +73,23 @@ class ClosedLoop(eqx.Module):
         table, experience, u = self._on_trajectory(t, x, weights)
         here = law.evidence(gains, weights.gamma, table, experience, on_trajectory=True)
         count = 0 if extrapolation is None else extrapolation.size
-        f, g = (self.plant or self.problem.system).terms(x)
+        f, g = self.problem.terms(x, self.plant)
         checks.shaped("The `plant`'s g(x)", g.shape, (len(x), len(u)), "it must match the model")
         learning = law.rates(gains, weights, here, elsewhere, count)
-        return join(f + g @ u, self.problem.running_cost(x, u), learning)
+        return join(f + g @ u, self.problem.running_cost(x, u), learning, law)
 
     def signals(self, t: Time, y: State) -> Signals:
         x, cost, weights = self.split(y)
         _, experience, u = self._on_trajectory(t, x, weights)
         size = frobenius_norm(weights.gamma)
+        x, u = self.problem.state(x), self.problem.input(u)
         return Signals(x, u, weights.critic, weights.actor, experience.error[0], cost, size)
 
     def fault(self, y: State) -> Int[Array, ""]:
         """The `Outcome` of a run that has come to `y`."""
         n, weights_end = self.state_size, self.state_size + 1 + 2 * self.feature_count
-        state, weights, gamma = (
-            jnp.sum(z**2) for z in (y[:n], y[n + 1 : weights_end], y[weights_end:])
-        )
+        state, weights = jnp.sum(y[:n] ** 2), jnp.sum(y[n + 1 : weights_end] ** 2)
+        gamma = jnp.sum(y[weights_end:] ** 2) if len(y) > weights_end else jnp.zeros(())
         code = jnp.int32(Outcome.OK)
         for failed, outcome in [  # A later cause overrides an earlier one.
             (~jnp.isfinite(state + weights + gamma + y[n]), Outcome.NOT_FINITE),
@@ -107,7 +107,7 @@ class ClosedLoop(eqx.Module):
         bound, so a perturbation is slid along `heading`, dy/dt, until it lies in the bound too.
         """
         law, gains = self.learner.law, self.learner.gains
-        if law.gamma_bound == "smooth":
+        if law.gamma_bound in ("smooth", "constant"):
             return after
         headroom = lambda y: law.headroom(gains, self.split(y)[2].gamma)
         is_gamma = np.arange(len(after)) > self.state_size + 2 * self.feature_count
@@ -133,8 +133,15 @@ class ClosedLoop(eqx.Module):
         return table, experience, u
 
 
-def join(x: Float[Array, " n"], cost: Float[Array, ""], weights: Weights) -> State:
-    return jnp.concatenate([x, cost[None], pack(weights)])
+def join(x: Float[Array, " n"], cost: Float[Array, ""], weights: Weights, law: Law) -> State:
+    return jnp.concatenate([x, cost[None], pack(weights if law.gamma_flows else weights[:2])])
+
+
+def split(y: State, n: int, size: int, learner: Learner) -> tuple[Array, Array, Weights]:
+    """The inverse of `join`, for `n` states and `size` features. `learner` has any constant Γ."""
+    flows = learner.law.gamma_flows
+    critic, actor, gamma = unpack(y[n + 1 :], size, (1, 1, 2 if flows else None))
+    return y[:n], y[n], Weights(critic, actor, gamma if flows else learner.gamma)
 
 
 def pack(parts: tuple[Array | None, ...]) -> Float[Array, " size"]:

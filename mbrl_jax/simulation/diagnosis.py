@@ -6,9 +6,9 @@ import numpy as np
 
 from ..adp.learner import Learner, settings_of
 from ..engine.function import Function
-from ..systems.problem import Problem
+from ..systems.problem import Problem, no_equilibrium
 from .run import Run
-from .status import EQUILIBRIUM_REMEDY, Outcome
+from .status import Outcome
 
 
 def refuse_bad_model(run: Run) -> None:
@@ -16,9 +16,8 @@ def refuse_bad_model(run: Run) -> None:
     codes = np.asarray(run.status.code)
     member = lambda index: run[int(index)] if codes.ndim else run
     if (codes == Outcome.NO_EQUILIBRIUM).any():
-        system = member(np.argmax(codes == Outcome.NO_EQUILIBRIUM)).problem.system
-        drift = system.f(jnp.zeros(run.x.shape[-1]))
-        raise ValueError(f"`f` must have f(0) = 0, but f(0) = {drift}. {EQUILIBRIUM_REMEDY}")
+        problem = member(np.argmax(codes == Outcome.NO_EQUILIBRIUM)).problem
+        raise no_equilibrium(problem, run.x.shape[-1])
     if (codes == Outcome.NOT_FINITE).all():
         _refuse_undefined_points(member(0).problem, member(0).learner)
 
@@ -31,8 +30,10 @@ def _refuse_undefined_points(problem: Problem, learner: Learner) -> None:
     suspects = {
         "`f`": problem.system.f,
         "`g`": problem.system.g,
-        "`Q`": problem.state_cost,
-        "The gradient of `basis`": lambda y: learner.approximator.gradient(y, y),
+        "`Q`": lambda y: problem.state_cost(problem.deviation(y)),
+        "The gradient of `basis`": lambda y: learner.approximator.gradient(
+            *[problem.deviation(y)] * 2
+        ),
     }
     for name, function in suspects.items():
         values = np.asarray(jax.vmap(lambda y, function=function: function(y))(points))
@@ -47,7 +48,7 @@ def _refuse_undefined_points(problem: Problem, learner: Learner) -> None:
 
 def refuse_cost_without_gradient(problem: Problem, state_size: int) -> None:
     """Raise if a cost function has no gradient at the origin, where every good run ends."""
-    if not isinstance(problem.Q, Function):
+    if not isinstance(problem.Q, Function) or problem.set_point is not None:
         return
     if any(leaf.dtype.kind != "f" for leaf in jax.tree.leaves(problem.Q)):
         return

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from ..adp.law import Evidence
+from ..adp.law import Evidence, Weights
 from ..adp.learner import Learner, check_fit
 from ..engine.context import uses_float64
 from ..engine.lanes import unrolled, vmapped, widen
@@ -18,8 +18,8 @@ from ..systems.control_affine import ControlAffine
 from ..systems.problem import Problem
 from .closed_loop import ClosedLoop, Signals, State, Time, join, pack, unpack
 
-# As multiples of the largest of 1, the initial state and the points: where a state is far from
-# home, and where it has diverged.
+# As multiples of the largest of one unit, the initial state and the points: where a state is far
+# from home, and where it has diverged.
 _FAR, _GROWTH = 10.0, 1e6
 
 States = Float[Array, "S lanes"]
@@ -45,8 +45,9 @@ class Flow(eqx.Module):
 
     loop: ClosedLoop
     initial: States
+    units: States | None  # The usual size of each entry, where that is known. It scales `atol`.
     far: Float[Array, " lanes"]  # The size of state beyond which a runaway is watched for.
-    at_rest: Bool[Array, " lanes"]  # Whether the model has f(0) = 0.
+    at_rest: Bool[Array, " lanes"]  # Whether the model rests at the set-point.
     blocks: PyTree
     other_rows: PyTree
     unroll: bool = eqx.field(static=True)
@@ -76,11 +77,13 @@ class Flow(eqx.Module):
 def prepare(experiment: Experiment, lanes: int, block_size: int | None) -> Flow:
     """The flow of an experiment in lane form. Without a `block_size` it is not unrolled."""
     problem, learner, plant, x0, _ = experiment
-    initial, far, state_bound, weight_bound = vmapped(_start)(experiment)
+    initial, units, far, state_bound, weight_bound = vmapped(_start)(experiment)
     # Each part is given only what it reads, so that it stays shared between lanes if it can.
+    without_cost = eqx.tree_at(lambda problem: (problem.Q, problem.R), problem, (None, None))
+    problem = problem.with_trim(vmapped(lambda problem: problem.trim)(without_cost))
     model = eqx.tree_at(lambda problem: problem.R, problem, None)
     R_inverse = vmapped(lambda problem: problem.inverse_input_weight(len(x0)))(problem)
-    at_rest = vmapped(_rests_at_origin)(*lax.stop_gradient((problem.system, x0)))
+    at_rest = vmapped(_rests_at_origin)(*lax.stop_gradient((problem, x0)))
     blocks = rows = None
     if learner.extrapolation is not None:
         tabulated = vmapped(lambda rule, model, approximator: rule.rows(model, approximator))
@@ -90,10 +93,11 @@ def prepare(experiment: Experiment, lanes: int, block_size: int | None) -> Flow:
             split = count - count % block_size
             blocks = jax.tree.map(lambda x: x[:split].reshape(-1, block_size, *x.shape[1:]), rows)
             rows = jax.tree.map(lambda x: x[split:], rows) if split < count else None
-    settings = eqx.tree_at(lambda learner: learner.weights, learner, None)
+    flowing = lambda learner: learner.weights if learner.law.gamma_flows else learner.weights[:2]
+    settings = eqx.tree_at(flowing, learner, replace_fn=lambda _: None)
     sizes = len(x0), len(learner.critic)
     loop = ClosedLoop(problem, plant, settings, R_inverse, state_bound, weight_bound, *sizes)
-    return Flow(loop, widen(initial, lanes), far, at_rest, blocks, rows, bool(block_size))
+    return Flow(loop, widen(initial, lanes), units, far, at_rest, blocks, rows, bool(block_size))
 
 
 @functools.cache
@@ -101,24 +105,34 @@ def _lane_form(function: Callable[..., Any], unroll: bool) -> Callable[..., Any]
     return unrolled(function) if unroll else jax.jit(vmapped(function))
 
 
-def _start(experiment: Experiment) -> tuple[State, Array, Array, Array]:
-    _, learner, _, x0, bound = experiment
+def _start(experiment: Experiment) -> tuple[State, State | None, Array, Array, Array]:
+    problem, learner, _, x0, bound = experiment
     check_fit(learner, x0)
-    gamma = (learner.gamma + learner.gamma.T) / 2
-    y = join(x0, jnp.zeros(()), learner.weights._replace(gamma=gamma))
-    size = lambda *arrays: jnp.max(jnp.stack([1.0, *(jnp.abs(x).max() for x in arrays)]))
-    scale = size(x0, 0.0 if learner.extrapolation is None else learner.extrapolation.extent())
+    e, gamma = problem.deviation(x0), (learner.gamma + learner.gamma.T) / 2
+    y = join(e, jnp.zeros(()), learner.weights._replace(gamma=gamma), learner.law)
+    units, unit, cost_unit = None, 1.0, 1.0
+    if learner.choices is not None:
+        unit, cost_unit = learner.choices.units, learner.choices.cost_unit
+        of_weights = jnp.full_like(learner.critic, cost_unit)
+        units = join(
+            unit, cost_unit, Weights(of_weights, of_weights, jnp.ones_like(gamma)), learner.law
+        )
+    size = lambda *arrays: jnp.max(jnp.stack([jnp.abs(x).max() for x in arrays]))
+    rule = learner.extrapolation
+    scale = size(unit, e, 0.0 if rule is None else rule.extent(problem))
     limits = (_FAR * scale, _GROWTH * scale) if bound is None else (bound, bound)
     # Weights scale like a cost, and so like the square of a state.
-    return y, *lax.stop_gradient((*limits, _GROWTH**2 * size(learner.critic, learner.actor)))
+    weight_bound = _GROWTH**2 * size(cost_unit, learner.critic, learner.actor)
+    return y, *lax.stop_gradient((units, *limits, weight_bound))
 
 
-def _rests_at_origin(system: ControlAffine, x0: Float[Array, " n"]) -> Bool[Array, ""]:
+def _rests_at_origin(problem: Problem, x0: Float[Array, " n"]) -> Bool[Array, ""]:
     """Whether f(0) = 0, up to the rounding of terms as large as f is elsewhere."""
-    states = jnp.stack([jnp.zeros_like(x0), x0, jnp.ones_like(x0)])
-    sizes = jnp.abs(jax.vmap(lambda x: system.terms(x)[0])(states)).max(1)
+    zero = jnp.zeros_like(x0)
+    states = jnp.stack([zero, problem.deviation(x0), zero + 1, 0.1 * problem.state(zero)])
+    sizes = jnp.abs(jax.vmap(lambda e: problem.terms(e)[0])(states)).max(1)
     usual = jnp.maximum(jnp.where(jnp.isfinite(sizes), sizes, 0.0).max(), 1.0)
-    return ~(sizes[0] > (1e-9 if uses_float64() else 1e-5) * usual)
+    return ~(sizes[0] > (1e-7 if uses_float64() else 1e-5) * usual)
 
 
 def _add_evidence(
@@ -134,5 +148,9 @@ def _rates(loop: ClosedLoop, t: Time, y: State, rows: PyTree, total: list[Array]
         return loop.rates(t, y, None if rows is None else loop.extrapolate(t, y, rows))
     total = total if rows is None else _add_evidence(loop, t, y, rows, total)
     law = loop.learner.law
-    ranks = 1, 1 if law.actor == "full" else None, 2 if law.gamma_points else None
+    ranks = (
+        1,
+        1 if law.actor == "full" else None,
+        2 if law.gamma_points and law.gamma_flows else None,
+    )
     return loop.rates(t, y, Evidence(*unpack(jnp.stack(total), loop.feature_count, ranks)))

@@ -16,7 +16,7 @@ from .fixed_steps import FixedSteps
 from .flow import Experiment
 from .schedule import Schedule, make_schedule
 from .solve import Plan
-from .stepper import splits_terms
+from .stepper import snapshot_count, splits_terms
 
 MOST_BYTES = 16 * 2**30
 _DEFAULT_SOLVER = diffrax.Tsit5()
@@ -46,7 +46,8 @@ def plan_solve(
     learner = experiment.learner
     n, size = experiment.x0.shape[-1], learner.weights.critic.shape[-1]
     points = 0 if learner.extrapolation is None else learner.extrapolation.size
-    _refuse_too_large(members, len(schedule.marks) - 1, n, size, points)
+    state_size = n + 2 * size + (size * (size + 1) // 2 if learner.law.gamma_flows else 0)
+    _refuse_too_large(members, len(schedule.marks) - 1, n, size, points, state_size)
 
     if dt is None:
         stepper, ticks = AdaptiveSteps(solver), max_steps
@@ -62,7 +63,7 @@ def plan_solve(
 
     unroll = on_cpu() and size <= MOST_UNROLLED
     block_size = _block_size(size, points) if unroll else None
-    lanes = _lanes(members, stepper, unroll, n + 2 * size + size * (size + 1) // 2, size * points)
+    lanes = _lanes(members, stepper, unroll, state_size, size * points)
     return Plan(stepper, lanes, block_size, checkpoints), schedule
 
 
@@ -110,9 +111,12 @@ def _check_solver(solver: Any, adaptive: bool, has_tolerance: bool) -> None:
         )
 
 
-def _refuse_too_large(members: int, saves: int, n: int, features: int, points: int) -> None:
+def _refuse_too_large(
+    members: int, saves: int, n: int, features: int, points: int, state_size: int
+) -> None:
     itemsize = 8 if uses_float64() else 4
-    results = members * (saves * (2 * n + 2 * features + 4) + features**2) * itemsize
+    whole_states = (snapshot_count(saves, features) + 2) * state_size
+    results = members * (saves * (2 * n + 2 * features + 4) + whole_states) * itemsize
     tables = points * features * (n + 2) * itemsize
     if results + tables > MOST_BYTES:
         remedy = "Use fewer `points` or a smaller basis"

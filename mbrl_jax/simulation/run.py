@@ -1,23 +1,26 @@
 """The result of a run, or of a batch of runs."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from .. import checks
 from ..adp.learner import Learner
+from ..systems.control_affine import ControlAffine
 from ..systems.problem import Problem
 from .status import Status
+from .stepper import Snapshot
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from matplotlib.axes import Axes
+
+    from ..analysis.report import Report
 
 
 @jax.tree_util.register_dataclass
@@ -39,6 +42,7 @@ class Run:
         status: Why and when the integration stopped.
         learner: The learner at `t1`, ready to go on.
         problem: The problem that was run.
+        plant: The true system, if it differed from the problem's.
     """
 
     t: Float[Array, "*batch T"]
@@ -52,7 +56,9 @@ class Run:
     status: Status
     learner: Learner
     problem: Problem
-    # The rank of each leaf of (problem, learner) in one member. A sweep stores shared leaves once.
+    plant: ControlAffine | None
+    _snapshots: Snapshot
+    # The rank in one member of each leaf of the settings. A sweep stores shared leaves once.
     _ranks: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
     @property
@@ -65,9 +71,25 @@ class Run:
 
         For a batch the result has the batch axis first: every member's input at all of `x`.
         """
-        if self.t.ndim == 1:
-            return self.learner.policy(self.problem, x)
-        return jax.vmap(lambda run: run.policy(x), in_axes=(self._batch_axes(),))(self)
+        return self._each(lambda run: run.learner.policy(run.problem, x))
+
+    def value(self, x: ArrayLike) -> Float[Array, "..."]:
+        """The final critic's estimate of the value, at states as for `policy`."""
+        return self._each(lambda run: run.learner.value(run.problem, x))
+
+    def report(self, *, box: Any = None, tolerance: float = 0.05, ideal: Any = None) -> "Report":
+        """The verdict on what was learned, with the evidence for it; for a batch, on each member.
+
+        Args:
+            box: The corners (lower, upper) of the region to judge. By default the box that the
+                learner was designed for, or else the one around its points or its trajectory.
+            tolerance: The relative error allowed in the final policy's cost, and in the critic.
+            ideal: The ideal weights (L,), if known. The report then has the Lyapunov function
+                (44) and the margins of conditions (42).
+        """
+        from ..analysis.report import report
+
+        return report(self, box, tolerance, ideal)
 
     def plot(self, axes: "Sequence[Axes] | None" = None) -> Any:
         """Plot the state, input, weights and Bellman error on four `axes`, and return those.
@@ -92,16 +114,23 @@ class Run:
         head = f"{size} of {self.x.shape[-1]} states and {self.critic.shape[-1]} weights"
         lines = [f"{head}, saved at {times} times", repr(self.status)]
         if not batch and not checks.is_traced(self.x) and self.ok:
-            start, end = jnp.linalg.norm(self.x[0]), jnp.linalg.norm(self.x[-1])
+            start, end = (np.linalg.norm(self.problem.deviation(self.x[i])) for i in (0, -1))
+            what = "|x|" if self.problem.set_point is None else "|x - set_point|"
             lines.append(
-                f"From t = {self.t[0]:.6g} to {self.t[-1]:.6g}, |x| went from {start:.3g} to "
+                f"From t = {self.t[0]:.6g} to {self.t[-1]:.6g}, {what} went from {start:.3g} to "
                 f"{end:.3g}. The cost came to {self.cost[-1]:.6g}."
             )
         return "\n".join(lines)
 
+    def _each(self, function: Callable[["Run"], Any]) -> Any:
+        """`function` of this run, or of each of its members."""
+        if self.t.ndim == 1:
+            return function(self)
+        return jax.vmap(lambda run: run._each(function), in_axes=(self._batch_axes(),))(self)
+
     def _batch_axes(self) -> PyTree:
-        leaves, structure = jax.tree.flatten((self.problem, self.learner))
+        leaves, structure = jax.tree.flatten((self.problem, self.learner, self.plant))
         axes = [0 if x.ndim > rank else None for x, rank in zip(leaves, self._ranks, strict=True)]
-        settings = jax.tree.unflatten(structure, axes)
+        problem, learner, plant = jax.tree.unflatten(structure, axes)
         everywhere = jax.tree.map(lambda _: 0, self)
-        return eqx.tree_at(lambda run: (run.problem, run.learner), everywhere, settings)
+        return dataclasses.replace(everywhere, problem=problem, learner=learner, plant=plant)

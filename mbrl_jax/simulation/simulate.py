@@ -63,12 +63,13 @@ def simulate(
         dt: A fixed step. Without it the steps adapt.
         solver: Any diffrax solver for ordinary differential equations; `Tsit5()` by default.
         rtol: The relative tolerance of adaptive steps: by default 1e-8, or 1e-5 in float32.
-        atol: The absolute tolerance, by default `rtol` / 100.
+        atol: The absolute tolerance, by default `rtol` / 100. For a designed learner it is in
+            units of the box, and of the cost from there.
         plant: The true system, where it differs from the one in `problem`.
         key: Seeds whatever is random in a run. A regional learner draws nothing from it.
         max_steps: The most adaptive steps to try before the run counts as failed.
-        bound: The norm of the state at which the run counts as diverged. By default a million
-            times the largest of 1, `x0` and the extrapolation points.
+        bound: The distance from the set-point at which the run counts as diverged. By default a
+            million times that of `x0` or of the farthest extrapolation point, and at least 1e6.
     """
     experiment = _experiment(problem, single_learner(learner), x0, plant, bound)
     if experiment.x0.ndim != 1:
@@ -163,12 +164,15 @@ def _batch_size(sizes: Mapping[str, int]) -> int:
 
 
 def _run(experiment: Experiment, batched: Iterable[bool], solution: Solution) -> Run:
-    leaves, structure = jax.tree.flatten((experiment.problem, experiment.learner))
+    leaves, structure = jax.tree.flatten(experiment[:3])
     ranks = tuple(leaf.ndim - own for leaf, own in zip(leaves, batched, strict=False))
     # The learner's state is its last leaves. Calling its constructor would take far longer.
-    state = [*solution.weights, solution.age]
-    problem, learner = jax.tree.unflatten(structure, leaves[: -len(state)] + state)
-    run = Run(solution.t, *solution.signals, solution.status, learner, problem, ranks)
+    end = len(leaves) - len(jax.tree.leaves(experiment.plant))
+    for i, leaf in enumerate([*solution.weights, solution.age], end - 4):
+        leaves[i] = leaves[i] if leaf is None else leaf
+    problem, learner, plant = jax.tree.unflatten(structure, leaves)
+    t, signals, snapshots, status, *_ = solution
+    run = Run(t, *signals, status, learner, problem, plant, snapshots, ranks)
     if not is_tracing():
         refuse_bad_model(run)
     return run

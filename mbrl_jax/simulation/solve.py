@@ -16,13 +16,13 @@ from ..engine.function import in_precision
 from ..engine.lanes import summed_like, widen
 from ..engine.march import march
 from .adaptive_steps import AdaptiveSteps
-from .closed_loop import Signals, unpack
+from .closed_loop import Signals, split
 from .diagnosis import refuse_cost_without_gradient
 from .fixed_steps import FixedSteps
 from .flow import Experiment, prepare
 from .schedule import Schedule
 from .status import Status
-from .stepper import Args, Ending
+from .stepper import Args, Snapshot
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Plan:
 class Solution(NamedTuple):
     t: Array
     signals: Signals
+    snapshots: Snapshot
     status: Status
     weights: Weights
     age: Array
@@ -53,15 +54,18 @@ def solve_chunk(
     experiment = jax.tree.unflatten(structure, map(to_lanes, leaves, batched))
     schedule = jax.tree.map(lambda leaf: in_precision(leaf)[..., None], schedule)
     with exact_products():
-        signals, ending = _isolated(plan)(experiment, schedule)
+        signals, snapshots = _isolated(plan)(experiment, schedule)
 
     n, size = len(experiment.x0), len(experiment.learner.critic)
-    weights = Weights(*unpack(ending.y[n + 1 :], size, (1, 1, 2)))
+    ending = jax.tree.map(lambda leaf: leaf[-1], snapshots)
+    weights = split(ending.y, n, size, experiment.learner)[2]
+    if not experiment.learner.law.gamma_flows:  # Members go on sharing it.
+        weights = weights._replace(gamma=None)
     status = Status(ending.code.astype(jnp.int32), ending.time)
     saved = jax.tree.map(lambda signal: signal[:-1], signals)
     age = experiment.learner.age + schedule.marks[-1]
-    solution = widen(Solution(schedule.marks[:-1], saved, status, weights, age), plan.lanes)
-    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), solution)
+    solution = Solution(schedule.marks[:-1], saved, snapshots, status, weights, age)
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), widen(solution, plan.lanes))
 
 
 @jax.jit(static_argnums=0)
@@ -71,7 +75,7 @@ def solve_one(plan: Plan, experiment: Experiment, schedule: Schedule) -> Solutio
 
 
 @functools.lru_cache(maxsize=64)
-def _isolated(plan: Plan) -> Callable[[Experiment, Schedule], tuple[Signals, Ending]]:
+def _isolated(plan: Plan) -> Callable[[Experiment, Schedule], tuple[Signals, Snapshot]]:
     """The solve in lane form, such that no member can spoil the gradient of a shared parameter."""
 
     def solve(experiment: Experiment, schedule: Schedule) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .. import checks
+from ..systems.problem import EQUILIBRIUM_REMEDY
 
 
 class Outcome(enum.IntEnum):
@@ -24,11 +25,7 @@ class Outcome(enum.IntEnum):
     NO_EQUILIBRIUM = 9
 
 
-EQUILIBRIUM_REMEDY = (
-    "The learner regulates to the origin with no input there, so shift the state and the input: "
-    "use f(x + x_rest) + g(x + x_rest) @ u_rest as the drift."
-)
-_EXPLANATIONS = {
+EXPLANATIONS = {
     Outcome.OK: ("reached the end with bounded values", ""),
     Outcome.STATE_DIVERGED: (
         "the state diverged",
@@ -66,7 +63,7 @@ _EXPLANATIONS = {
         "the times were invalid",
         "`t1` and `dt` must be positive, and `ts` must increase within [0, t1].",
     ),
-    Outcome.NO_EQUILIBRIUM: ("f(0) was not zero", EQUILIBRIUM_REMEDY),
+    Outcome.NO_EQUILIBRIUM: ("the model did not rest at the set-point", EQUILIBRIUM_REMEDY),
 }
 
 
@@ -90,12 +87,12 @@ class Status(eqx.Module):
             return f"Status(code={self.code}, time={self.time})"
         codes, times = np.asarray(self.code), np.asarray(self.time)
         if codes.ndim == 0:
-            reason, remedy = _EXPLANATIONS[Outcome(int(codes))]
+            reason, remedy = EXPLANATIONS[Outcome(int(codes))]
             verdict = "failed" if codes else "ok"
             return f"{verdict}: {reason} at t = {times:.6g}. {remedy}".strip()
         lines = [f"{np.sum(codes == 0)} of {codes.size} members ok"]
         for code in np.unique(codes[codes != 0]):
-            reason, remedy = _EXPLANATIONS[Outcome(int(code))]
+            reason, remedy = EXPLANATIONS[Outcome(int(code))]
             members = np.flatnonzero(codes == code)
             when = f"member {members[0]} at t = {times.flat[members[0]]:.6g}"
             lines.append(f"{len(members)} failed: {reason} (such as {when}). {remedy}")

@@ -32,15 +32,15 @@ class Args(NamedTuple):
     schedule: Schedule
 
 
-class Ending(NamedTuple):
-    """The last state and the status. The code is a float, as every output of `march` must be."""
+class Snapshot(NamedTuple):
+    """The whole state and the status. The code is a float, as every output of `march` must be."""
 
     y: States
     code: Float[Array, " lanes"]
     time: Times
 
 
-Reading = tuple[tuple[Signals, Ending], Lanes]
+Reading = tuple[tuple[Signals, Snapshot], Lanes]
 
 
 class _Term(diffrax.AbstractTerm):
@@ -76,6 +76,12 @@ class Stepper:
 
     def readings(self, args: Args) -> int:
         return len(args.schedule.marks)
+
+    def slots(self, args: Args) -> np.ndarray:
+        """Evenly spread from the first reading to the last, or else the last alone."""
+        last = self.readings(args) - 1
+        count = snapshot_count(last, args.flow.loop.feature_count)
+        return -(-np.arange(last + 1, dtype=np.int64) * (count - 1) // last).astype(np.int32)
 
     def _solver(self, args: Args) -> Any:
         """The solver, with the loop over its stages and any root finder set up."""
@@ -129,7 +135,12 @@ class Stepper:
             lambda x: jnp.where(valid, x, jnp.nan), (args.flow.signals(t, y), y)
         )
         time = lax.stop_gradient(jnp.where(valid, t, failed_at))
-        return (signals, Ending(y, code.astype(float), time)), valid
+        return (signals, Snapshot(y, code.astype(float), time)), valid
+
+
+def snapshot_count(saves: int, features: int) -> int:
+    """How often a run keeps its whole state, for its report. Γ is too large to keep at all `ts`."""
+    return min(saves, max(5, min(26, 10_000 // features**2)))
 
 
 def splits_terms(solver: Any) -> bool:

@@ -16,7 +16,7 @@ class ControlAffine(eqx.Module):
     """The plant dx/dt = f(x) + g(x) u, equation (12), written for one state with `jax.numpy`.
 
     Args:
-        f: The drift, from a state (n,) to (n,), with f(0) = 0.
+        f: The drift, from a state (n,) to (n,).
         g: The input matrix, from a state (n,) to (n, m), or to (n,) for one input.
         parameters: Named numbers. `f` and `g` each get those that they name as arguments, as in
             `f(x, mass)`. Parameters can be swept and differentiated, and changing one compiles

@@ -10,45 +10,118 @@ from jaxtyping import Array, ArrayLike, Float
 
 from .. import checks
 from ..engine.context import exact_products
-from ..engine.function import Function, as_function, pin
+from ..engine.function import Function, as_function, in_precision, pin
 from .control_affine import ControlAffine
+
+EQUILIBRIUM_REMEDY = (
+    "Pass `Problem(..., set_point=x)` with a state at which f(x) + g(x) @ u = 0 for some u. "
+    "Without `trim`, that input is found."
+)
+
+_States = Float[Any, "*states n"]  # In JAX, or in NumPy during set-up.
 
 
 class Problem(eqx.Module):
     """Minimise the integral of x'Qx + u'Ru over an unbounded horizon, equation (11).
 
+    With a set-point, the cost is e'Qe + v'Rv, in e = x - set_point and v = u - trim. A learner
+    works in e and v, so it meets every problem as one of regulation to the origin.
+
     Args:
         system: The plant, as the learner knows it.
         Q: A positive semidefinite (n, n) matrix, a multiple of the identity, or a function from a
-            state (n,) to its cost.
+            state x (n,) to its cost, which is zero at the set-point.
         R: A positive definite (m, m) matrix, or a multiple of the identity.
+        set_point: The state to regulate to, (n,). By default the origin, with no input there.
+        trim: The input that holds the plant at the set-point, (m,). It is checked. By default it
+            is the smallest that does so, and follows any change in the model.
     """
 
     system: ControlAffine
     Q: Float[Array, "..."] | Function
     R: Float[Array, "..."]
+    set_point: Float[Array, " n"] | None
+    fixed_trim: Float[Array, " m"] | None
 
-    def __init__(self, system: ControlAffine, Q: Any = 1.0, R: Any = 1.0):
+    def __init__(
+        self,
+        system: ControlAffine,
+        Q: Any = 1.0,
+        R: Any = 1.0,
+        *,
+        set_point: Any = None,
+        trim: Any = None,
+    ):
         self.system = checks.instance("system", system, ControlAffine, "`ControlAffine(f, g)`")
         if callable(Q):
             self.Q = as_function("Q", Q)
         else:
             self.Q = jnp.asarray(checks.weight_matrix("Q", Q, definite=False))
         self.R = jnp.asarray(checks.weight_matrix("R", R, definite=True))
+        self.set_point = None if set_point is None else _vector("set_point", set_point)
+        self.fixed_trim = None if trim is None else _vector("trim", trim)
 
-    def state_cost(self, x: Float[Array, " n"]) -> Float[Array, ""]:
+    @property
+    def trim(self) -> Float[Array, " m"] | None:
+        """The input at the set-point, as given or as found. None if neither was given."""
+        if self.fixed_trim is not None or self.set_point is None:
+            return self.fixed_trim
+        f, g = self.system.terms(in_precision(self.set_point))
+        reach = jax.lax.stop_gradient(jnp.abs(g).max(1))  # Takes out the units of each row.
+        reach = jnp.where(reach > 0, reach, 1.0)
+        return -jnp.linalg.pinv(g / reach[:, None]) @ (f / reach)
+
+    def with_trim(self, trim: Float[Any, " m"] | None) -> "Problem":
+        """A copy that need not find its trim again at every evaluation."""
+        if trim is None:
+            return self
+        return eqx.tree_at(lambda p: p.fixed_trim, self, trim, is_leaf=lambda x: x is None)
+
+    def on(self, plant: ControlAffine | None) -> "Problem":
+        """The same cost on another plant."""
+        return self if plant is None else eqx.tree_at(lambda p: p.system, self, plant)
+
+    def deviation(self, x: _States) -> _States:
+        """e, for the state x."""
+        if self.set_point is None:
+            return x
+        checks.shaped("`set_point`", self.set_point.shape, x.shape[-1:], "it is a state")
+        return x - self.set_point
+
+    def state(self, e: _States) -> _States:
+        """x, for the deviation e."""
+        return e if self.set_point is None else e + self.set_point
+
+    def input(self, v: Float[Any, "*states m"]) -> Float[Any, "*states m"]:
+        """u, for the deviation v."""
+        trim = self.trim
+        if trim is None:
+            return v
+        checks.shaped("`trim`", trim.shape, v.shape[-1:], "give one for each column of g(x)")
+        return v + trim
+
+    def terms(
+        self, e: Float[Array, " n"], plant: ControlAffine | None = None
+    ) -> tuple[Float[Array, " n"], Float[Array, "n m"]]:
+        """f and g in de/dt = f + g v, for the model or for a true `plant`."""
+        f, g = (plant or self.system).terms(self.state(e))
+        if self.set_point is None and self.fixed_trim is None:
+            return f, g
+        return f + g @ self.input(jnp.zeros(g.shape[1])), g
+
+    def state_cost(self, e: Float[Array, " n"]) -> Float[Array, ""]:
         if isinstance(self.Q, Function):
-            cost = self.Q(x).squeeze()
+            cost = self.Q(self.state(e)).squeeze()
             checks.shaped("`Q(x)`", cost.shape, (), "return the cost itself, as in `x @ Q @ x`")
             return cost
-        return x @ checks.as_matrix("Q", self.Q, len(x), "it needs a row for each state") @ x
+        return e @ checks.as_matrix("Q", self.Q, len(e), "it needs a row for each state") @ e
 
     def input_weight(self, inputs: int) -> Float[Array, "m m"]:
         return checks.as_matrix("R", self.R, inputs, "it needs a row for each column of g(x)")
 
-    def running_cost(self, x: Float[Array, " n"], u: Float[Array, " m"]) -> Float[Array, ""]:
-        """r(x, u) = Q(x) + u'Ru."""
-        return self.state_cost(x) + u @ self.input_weight(len(u)) @ u
+    def running_cost(self, e: Float[Array, " n"], v: Float[Array, " m"]) -> Float[Array, ""]:
+        """r = Q(e) + v'Rv."""
+        return self.state_cost(e) + v @ self.input_weight(len(v)) @ v
 
     def inverse_input_weight(self, state_size: int) -> Float[Array, "m m"]:
         _, g = jax.eval_shape(ControlAffine.terms, self.system, jnp.zeros(state_size))
@@ -57,8 +130,25 @@ class Problem(eqx.Module):
         return jnp.diag(1 / jnp.diag(R)) if diagonal else jnp.linalg.inv(R)
 
 
+def _vector(name: str, value: Any) -> Array:
+    array = jnp.atleast_1d(checks.numbers(name, value))
+    checks.shaped(f"`{name}`", array.shape, (max(array.size, 1),), "pass a flat list")
+    return array
+
+
 def checked_problem(problem: Any) -> Problem:
     return checks.instance("problem", problem, Problem, "`Problem(system, Q=Q, R=R)`")
+
+
+def no_equilibrium(problem: Problem, state_size: int) -> ValueError:
+    drift = problem.terms(jnp.zeros(state_size))[0]
+    if problem.trim is None:
+        return ValueError(f"`f` must have f(0) = 0, but f(0) = {drift}. {EQUILIBRIUM_REMEDY}")
+    which = "the best input" if problem.fixed_trim is None else "`trim`"
+    return ValueError(
+        f"The plant must rest at its `set_point`, {problem.state(jnp.zeros(state_size))}, but with "
+        f"{which}, {problem.trim}, it moves at dx/dt = {drift}. {EQUILIBRIUM_REMEDY}"
+    )
 
 
 def greedy_input(
@@ -86,10 +176,11 @@ def hjb_residual(
 
 def _residual(problem: Problem, value: Function, x: Float[Array, " n"]) -> Float[Array, ""]:
     checks.shaped("`value(x)`", value(x).squeeze().shape, (), "return one number")
-    f, g = problem.system.terms(x)
+    e = problem.deviation(x)
+    f, g = problem.terms(e)
     gradient = jax.grad(lambda x: value(x).squeeze())(x)
-    u = greedy_input(problem.inverse_input_weight(len(x)), gradient @ g)
-    return problem.running_cost(x, u) + gradient @ (f + g @ u)
+    v = greedy_input(problem.inverse_input_weight(len(x)), gradient @ g)
+    return problem.running_cost(e, v) + gradient @ (f + g @ v)
 
 
 def at_states(function: Callable[..., Array], arguments: tuple[Any, ...], x: Any) -> Array:
