@@ -1,20 +1,25 @@
-"""The `mbrl-jax` command: list the examples, or run one."""
+"""The `mbrl-jax` command: list the examples, or run one of them or a user's own plant."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import jax
 
-from .examples import EXAMPLES
+from .examples import EXAMPLES, user_file
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="mbrl-jax", description="Learn optimal controllers.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("list", help="name the examples")
-    runner = commands.add_parser("run", help="run an example, print the result and draw it")
-    runner.add_argument("example", choices=EXAMPLES)
+    runner = commands.add_parser("run", help="learn a controller, print the result and draw it")
+    runner.add_argument(
+        "example",
+        help="an example's name, or a Python file that defines `problem` and `box`, and may define "
+        "`learner`, `x0` and `t1`",
+    )
     runner.add_argument(
         "--figure",
         type=Path,
@@ -26,13 +31,28 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(f"{name:16}{str(module.__doc__).splitlines()[0]}")
         return 0
 
+    file = Path(options.example)
+    if options.example not in EXAMPLES and not (file.is_file() and file.suffix.lower() == ".py"):
+        runner.error(
+            f"{options.example!r} is neither a Python file nor an example. "
+            f"The examples are {', '.join(EXAMPLES)}."
+        )
+
     import matplotlib
 
     matplotlib.use("Agg")
-    path = options.figure or _unused_path(options.example)
+    path = options.figure or _unused_path(file.stem)
     with jax.enable_x64(True):
-        result = EXAMPLES[options.example].demonstrate()
-    print(f"{options.example}: {result.text}")
+        if options.example in EXAMPLES:
+            result = EXAMPLES[options.example].demonstrate()
+        else:
+            names = user_file.names_in(file)  # Its own errors keep their tracebacks.
+            try:
+                result = user_file.demonstrate(names)
+            except (TypeError, ValueError) as error:
+                print(f"{file}: {error}", file=sys.stderr)
+                return 2
+    print(result.text)
     try:
         result.figure.savefig(path, dpi=150)
     except (OSError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Plots of a run, or of a batch as bands."""
+"""Plots of a run, of a batch as bands, and of a comparison."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,21 +9,16 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from ..simulation.run import Run
+from .comparison import Comparison
 
 _MOST_LABELS = 10
+_STYLES = "-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), "-"
 
 
 def plot_run(run: Run, axes: Sequence[Axes] | None = None) -> np.ndarray:
     """Draw the state, input, weights and Bellman error on four axes, and return them."""
     ok = np.asarray(run.ok).ravel()
-    if axes is None:
-        _, axes = plt.subplots(2, 2, figsize=(9, 5.5), sharex=True, layout="constrained")
-    panels = np.asarray(axes, dtype=object).ravel()
-    if len(panels) != 4:
-        raise ValueError(
-            f"`axes` must hold four axes, but has {len(panels)}. Make them with `plt.subplots`."
-        )
-
+    panels = _panels(axes, 2, 2, figsize=(9, 5.5), sharex=True)
     t = np.asarray(run.t).reshape(len(ok), -1)
     # With no good member, what the failed ones did before they failed is all there is to see.
     shown = ok if ok.any() else np.arange(len(ok)) == 0
@@ -47,6 +42,50 @@ def plot_run(run: Run, axes: Sequence[Axes] | None = None) -> np.ndarray:
     state.set_title(
         _caption(run, ok), loc="left", fontsize="medium", color="k" if ok.all() else "C3"
     )
+    return panels
+
+
+def plot_comparison(comparison: Comparison, axes: Sequence[Axes] | None = None) -> np.ndarray:
+    """Draw the cost so far and the excess over the optimum on two axes, and return them."""
+    history, excess = panels = _panels(axes, 1, 2, figsize=(9, 3.2))
+    curves = {k: x for k, x in comparison._curves.items() if len(x.t) > 1}
+    colors = {name: f"C{i}" for i, name in enumerate(comparison.costs)} | {"optimum": "k"}
+    for (name, (t, paid)), style in zip(curves.items(), _STYLES, strict=False):
+        is_optimum = name == "optimum"
+        style = {"linewidth": 0.8} if is_optimum else {"linestyle": style}
+        history.plot(t, paid, color=colors[name], label=name, **style)
+    finite = {k: x for k in curves if np.isfinite(x := np.ravel(comparison.costs[k])[0]) and x > 0}
+    if finite:  # Show the part in which the cost is run up, at the scale of the better costs.
+        ends = [np.interp(0.99 * x, curves[k].paid, curves[k].t) for k, x in finite.items()]
+        top = min(1.1 * max(finite.values()), 4 * min(finite.values()))
+        history.set(xlim=(0, 1.5 * np.median(ends)), ylim=(0, top))
+    history.set(xlabel="time", ylabel="cost so far")
+    history.legend(frameon=False, loc="lower right")
+
+    for row, (name, shares) in enumerate(comparison.excess.items()):
+        percent = 100 * np.ravel(shares)
+        excess.plot(percent, np.full(len(percent), row), "o", color=colors[name], clip_on=False)
+        if np.isinf(percent).any():
+            place = {"transform": excess.get_yaxis_transform(), "ha": "right", "va": "center"}
+            excess.text(0.99, row, "fails", color="C3", backgroundcolor="w", **place)
+    excess.set_xscale("symlog", linthresh=0.01, linscale=0.5)
+    excess.xaxis.set_major_formatter("{x:g}")
+    excess.set_yticks(range(len(comparison.excess)), comparison.excess)
+    excess.set(xlabel="cost over the optimum, %", ylim=(len(comparison.excess) - 0.5, -0.5))
+    excess.set_xlim(min(excess.dataLim.x0, 0), max(2 * excess.dataLim.x1, 1))
+    for panel in panels:
+        panel.grid(alpha=0.25)
+    return panels
+
+
+def _panels(axes: Sequence[Axes] | None, rows: int, columns: int, **options: Any) -> np.ndarray:
+    made = plt.subplots(rows, columns, layout="constrained", **options)[1] if axes is None else axes
+    panels = np.asarray(made, dtype=object).ravel()
+    if len(panels) != rows * columns:
+        raise ValueError(
+            f"`axes` must hold {rows * columns} axes, but has {len(panels)}. "
+            "Make them with `plt.subplots`."
+        )
     return panels
 
 

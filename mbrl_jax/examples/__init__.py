@@ -1,10 +1,23 @@
 """Benchmark problems. Each module in `EXAMPLES` has a function `demonstrate()`."""
 
-from . import double_slit, five_joint_arm, two_link_arm, two_state
+from . import (
+    cart_pole,
+    double_slit,
+    five_joint_arm,
+    pendulum,
+    quadrotor,
+    two_link_arm,
+    two_state,
+    van_der_pol,
+)
 
 EXAMPLES = {
     "two-state": two_state,
+    "pendulum": pendulum,
+    "van-der-pol": van_der_pol,
+    "cart-pole": cart_pole,
     "two-link-arm": two_link_arm,
+    "quadrotor": quadrotor,
     "double-slit": double_slit,
     "five-joint-arm": five_joint_arm,
 }

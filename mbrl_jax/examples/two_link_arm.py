@@ -13,7 +13,7 @@ from ..adp.regional import regional
 from ..approximators.points import grid
 from ..systems.control_affine import ControlAffine
 from ..systems.problem import Problem
-from .example import Demonstration, Example
+from .example import Benchmark, Demonstration, Example, symmetric
 
 _PAIRS = ((0, 2), (1, 3), (1, 2), (0, 3), (0, 1), (2, 3), (0, 0), (1, 1), (2, 2), (3, 3))
 
@@ -47,6 +47,22 @@ def example() -> Example:
         feature_names=tuple(
             f"{names[i]}²" if i == j else f"{names[i]} {names[j]}" for i, j in _PAIRS
         ),
+    )
+
+
+def benchmark() -> Benchmark:
+    return Benchmark(
+        example().problem,
+        box=symmetric(1, 1, 1, 1),
+        starts=(
+            (1, 1, 0, 0),
+            (-1, 0.5, 0, 0),
+            (0.5, -1, 0.5, -0.5),
+            (0.3, 0.3, -1, 1),
+            (-0.8, -0.8, -0.8, -0.8),
+        ),
+        t1=40.0,
+        optimal_costs=(58.0008, 48.6711, 27.7985, 1.1676, 59.8808),
     )
 
 

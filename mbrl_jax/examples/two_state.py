@@ -12,7 +12,7 @@ from ..approximators.bases import Monomials
 from ..approximators.points import grid
 from ..systems.control_affine import ControlAffine
 from ..systems.problem import Problem
-from .example import Demonstration, Example
+from .example import Benchmark, Demonstration, Example, symmetric
 
 
 def f(x: Float[Array, " 2"]) -> Float[Array, " 2"]:
@@ -34,6 +34,16 @@ def example() -> Example:
         optimal_cost=1.5,
         feature_names=("x1²", "x1 x2", "x2²"),
         ideal_weights=(0.5, 0.0, 1.0),
+    )
+
+
+def benchmark() -> Benchmark:
+    return Benchmark(
+        example().problem,
+        box=symmetric(2, 2),
+        starts=((-1, -1), (-1, 1), (1.8, 1.8), (1.5, -1.8), (0, 2)),
+        t1=12.0,
+        optimal_costs=(1.5, 1.5, 4.86, 4.365, 4.0),
     )
 
 

@@ -21,6 +21,10 @@ class Trajectory(NamedTuple):
     cost: Float[Array, ""]
 
 
+def without_input(steps: int, n: int, k: int) -> Trajectory:
+    return Trajectory(*map(jnp.zeros, [(steps + 1, n), (steps, k), (steps, k, n), ()]))
+
+
 class _Search(NamedTuple):
     best: Trajectory
     damping: Float[Array, ""]
@@ -34,15 +38,15 @@ def ilqr(
     arrival_cost: Callable[[Array, Array], Array],
     final_cost: Callable[[Array], Array],
     x0: Float[Array, " n"],
-    u: Float[Array, "T k"],
+    guess: Trajectory,
     iterations: int,
     tolerance: float,
 ) -> tuple[Trajectory, Bool[Array, ""]]:
-    """Improves the inputs `u`, and says whether the relative gain in prospect fell to `tolerance`.
+    """Improves a `guess`, and says whether the relative gain in prospect fell to `tolerance`.
 
     Step i moves to x' = advance(x, u, i), and costs input_cost(x, u, i) + arrival_cost(x', i).
     """
-    steps, (n, k) = jnp.arange(len(u)), (len(x0), u.shape[1])
+    steps, n = jnp.arange(len(guess.u)), len(x0)
 
     def follow(nominal: Trajectory, change: Array, gains: Array) -> Trajectory:
         def step(x: Array, row: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
@@ -102,8 +106,7 @@ def ilqr(
         stuck = (search.iterations >= iterations) | (search.damping > _MOST_DAMPING)
         return ~search.converged & ~stuck
 
-    open_loop = Trajectory(jnp.zeros((len(u) + 1, n)), u, jnp.zeros((len(u), k, n)), jnp.zeros(()))
-    start = follow(open_loop, jnp.zeros_like(u), open_loop.gains)
+    start = follow(guess, jnp.zeros_like(guess.u), guess.gains)
     search = _Search(start, jnp.zeros(()), jnp.array(0), jnp.array(False))
     search = jax.lax.while_loop(unfinished, improve, search)
     return search.best, search.converged & jnp.isfinite(search.best.cost)

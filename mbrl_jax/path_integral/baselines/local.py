@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 from ... import checks
 from ...engine.context import exact_products
 from ...engine.function import as_function, pin
-from ...planning.ilqr import ilqr
+from ...planning.ilqr import ilqr, without_input
 from ..diffusion import Diffusion
 from ..fields import State
 from ..task import Task
@@ -66,7 +66,7 @@ def _ilqg(
         lambda x, i: task.running(x, times[i + 1]) * dt,
         task.terminal,
         x0,
-        jnp.zeros((steps, system.actuation.input_count(len(x0)))),
+        without_input(steps, len(x0), system.actuation.input_count(len(x0))),
         iterations,
         tolerance,
     )

@@ -1,0 +1,173 @@
+"""The verdict on a run, or on each member of a batch."""
+
+import dataclasses
+import textwrap
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Complex, Float, Int
+
+from .. import checks
+from ..adp.learner import checked_weights
+from ..engine.context import on_every_core, refuse_tracing
+from ..engine.function import pin_on_host
+from ..simulation.run import Run
+from ..systems.box import checked_box
+from ..systems.riccati import growth_rate
+from .findings import NEW_POINTS, Findings, examine, nothing_found, trial_count
+from .region import region_of
+from .verdict import faults
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Report:
+    """Print it for the reasons and remedies. For a batch, each field has the member first.
+
+    What could not be measured is NaN: everything after a failed run, and the trial of a policy
+    that is unstable. `report[i]` is the report on one member.
+
+    Attributes:
+        converged: Whether learning was excited and the result is right.
+        reasons: Why not, with remedies, as sentences.
+        t: The times of `excitation`, `rank`, `gamma_bounds` and `lyapunov`.
+        excitation: c in the rank condition (35).
+        rank: The rank of the regressors at the points. The condition holds where it is L.
+        gamma_bounds: The least and the greatest eigenvalue of Γ.
+        bellman_error: The median of |δ| over the running cost, at points not trained on.
+        positive: Whether the critic's value is positive at those points.
+        poles: Those of the final loop, linearised at the set-point.
+        stable: Whether they all decay.
+        regulated: The share of starts in the box that the final policy brings home.
+        excess: The estimated share of the final policy's cost that the optimum would save.
+        critic_error: The mean relative gap between the critic and that cost.
+        box: The corners of the region that was judged.
+        time_outside: The share of the run that the state spent outside it.
+        lyapunov: V_L in (44), given `ideal`.
+        margins: Left less right in the conditions (42) on the actor, the critic and Q, likewise.
+    """
+
+    converged: Bool[np.ndarray, "*batch"]
+    reasons: list[Any]
+    t: Float[np.ndarray, "*batch K"]
+    excitation: Float[np.ndarray, "*batch K"]
+    rank: Int[np.ndarray, "*batch K"]
+    gamma_bounds: Float[np.ndarray, "*batch K 2"]
+    bellman_error: Float[np.ndarray, "*batch"]
+    positive: Bool[np.ndarray, "*batch"]
+    poles: Complex[np.ndarray, "*batch n"]
+    stable: Bool[np.ndarray, "*batch"]
+    regulated: Float[np.ndarray, "*batch"]
+    excess: Float[np.ndarray, "*batch"]
+    critic_error: Float[np.ndarray, "*batch"]
+    box: Float[np.ndarray, "*batch 2 n"]
+    time_outside: Float[np.ndarray, "*batch"]
+    lyapunov: Float[np.ndarray, "*batch K"]
+    margins: Float[np.ndarray, "*batch 3"]
+    _features: Any
+
+    def __getitem__(self, index: int) -> "Report":
+        if not np.ndim(self.converged):
+            raise TypeError("Only the report on a batch has members. Read `report.converged`.")
+        return Report(*(field[index] for field in vars(self).values()))
+
+    def __bool__(self) -> bool:
+        raise TypeError("A report is neither true nor false. Test `report.converged`.")
+
+    def __repr__(self) -> str:
+        if np.ndim(self.converged):
+            return _batch_text(self)
+        head = "Converged." if self.converged else "Not converged."
+        reasons = [_wrapped(reason) for reason in self.reasons]
+        rows = [f"  {name:15}{text}" for name, text in _evidence(self).items()]
+        return "\n".join([head, *reasons, *rows])
+
+
+def report(run: Run, box: Any, tolerance: Any, ideal: Any) -> Report:
+    refuse_tracing("report")
+    tolerance = checks.positive("tolerance", tolerance)
+    n, size = run.x.shape[-1], run.critic.shape[-1]
+    ideal = None if ideal is None else np.asarray(checked_weights("ideal", ideal, size))
+    resolution = 1e-11 if run.x.dtype == np.float64 else 5e-7
+    if run.t.ndim > 2:
+        raise ValueError(
+            f"`report` takes one run or one batch, but this has the shape {run.t.shape[:-1]}. "
+            "Report on each `run[i]`."
+        )
+
+    def judge(member: Run) -> Report:
+        with np.errstate(all="ignore"):
+            member, found = pin_on_host(member, n), nothing_found(member)
+            region = None if box is None else checked_box(member.problem, box, n)
+            if member.ok:
+                region = region or region_of(member.problem, member.learner, np.asarray(member.x))
+                found = examine(member, region, ideal, resolution)
+            return _report_of(member, found, tolerance)
+
+    with jax.enable_x64(True):
+        run = jax.tree.map(np.asarray, run)
+        if run.t.ndim == 1:
+            return judge(run)
+        judge(run[np.argmax(run.ok)])  # This compiles, so that the threads need not.
+        members = on_every_core(lambda i: judge(run[i]), range(len(run.t)))
+    columns: Any = {name: [vars(member)[name] for member in members] for name in vars(members[0])}
+    return Report(*(x if name == "reasons" else np.stack(x) for name, x in columns.items()))  # pyright: ignore
+
+
+def _report_of(run: Run, found: Findings, tolerance: float) -> Report:
+    reasons = faults(run, found, tolerance)
+    shown = {k: v for k, v in found._asdict().items() if k in Report.__annotations__}
+    derived: dict[str, Any] = {
+        "converged": np.bool_(not reasons),
+        "reasons": reasons,
+        "positive": np.bool_(found.negative_share == 0),
+        "stable": growth_rate(found.poles) < 0,
+    }
+    return Report(**shown, **derived, _features=len(run.learner.critic))
+
+
+def _evidence(report: Report) -> dict[str, str]:
+    if np.isnan(report.bellman_error):
+        return {}
+    span = lambda x: " to ".join(dict.fromkeys([f"{np.min(x):.3g}", f"{np.max(x):.3g}"]))
+    ranks = " to ".join(map(str, sorted({report.rank.min(), report.rank.max()})))
+    sides = " × ".join(f"[{low:.4g}, {high:.4g}]" for low, high in report.box.T)
+    error, verdict = report.bellman_error, "stable" if report.stable else "unstable"
+    rows = {
+        "excitation": f"rank {ranks} of {report._features}; c in (35) {span(report.excitation)}",
+        "Γ": f"eigenvalues {span(report.gamma_bounds)}",
+        "Bellman error": f"{error:.2%} of the running cost; the median of {NEW_POINTS} new points",
+        "value": "positive at all of them" if report.positive else "negative at some of them",
+        "linearised": f"{verdict}; real parts of the poles {span(np.real(report.poles))}",
+        "box": f"{sides}; outside it for {report.time_outside:.1%} of the time",
+    }
+    if not np.isnan(report.regulated):
+        count = trial_count(len(report.poles))
+        rows["final policy"] = f"regulates {report.regulated * count:.0f} of {count} starts"
+    if not np.isnan(report.excess):
+        rows["final policy"] += f", an estimated {report.excess:.2%} above the optimal cost"
+        rows["critic"] = f"within {report.critic_error:.2%} of that policy's cost, on average"
+    if not np.isnan(report.lyapunov).all():
+        actor, critic, Q = report.margins
+        rows["Lyapunov (44)"] = f"from {report.lyapunov[0]:.3g} to {report.lyapunov[-1]:.3g}"
+        rows["margins (42)"] = f"actor {actor:.3g}, critic {critic:.3g}, Q {Q:.3g}"
+        rows["margins (42)"] += "; these are sufficient, not necessary" * bool(
+            min(report.margins) <= 0
+        )
+    return rows
+
+
+def _batch_text(report: Report) -> str:
+    groups: dict[str, list[int]] = {}
+    for member, reasons in enumerate(report.reasons):
+        if reasons:
+            groups.setdefault(reasons[0].partition(":")[0], []).append(member)
+    lines = [f"{report.converged.sum()} of {len(report.converged)} members converged."]
+    for first, *others in groups.values():
+        which = f"Member {first}" + (f", and {len(others)} like it" if others else "")
+        lines.append(_wrapped(f"{which}. {report.reasons[first][0]}"))
+    return "\n".join(lines)
+
+
+def _wrapped(reason: str) -> str:
+    return textwrap.fill(reason, 100, initial_indent="- ", subsequent_indent="  ")

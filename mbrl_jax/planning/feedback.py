@@ -1,0 +1,82 @@
+"""A plant under a fixed feedback law. States and inputs are deviations from the set-point."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Complex, Float
+
+from ..approximators.approximator import AbstractApproximator
+from ..engine.context import exact_products
+from ..systems.control_affine import ControlAffine
+from ..systems.problem import Problem, greedy_input
+from ..systems.riccati import Regulator
+
+_State = Float[Array, " n"]
+
+
+class Motion(NamedTuple):
+    rate: _State
+    cost: Float[Array, ""]  # r
+    error: Float[Array, ""]  # δ, on the true plant
+    v: Float[Array, " m"]
+    value_slope: _State
+    g: Float[Array, "n m"]
+
+
+class Loop(NamedTuple):
+    """The input is greedy for the value W'σ(e) + e'Pe, by the model in `problem`.
+
+    An actor has P = 0, and a regulator W = 0, so that one compiled program serves both.
+    """
+
+    problem: Problem
+    plant: ControlAffine | None
+    approximator: AbstractApproximator
+    weights: Float[np.ndarray, " L"]
+    P: Float[np.ndarray, "n n"]
+    is_linear: bool = False  # Whether the input goes by g(0), in place of g(e).
+
+    def with_actor(self, weights: Float[np.ndarray, " L"]) -> "Loop":
+        return self._replace(weights=weights, P=np.zeros_like(self.P), is_linear=False)
+
+    def with_regulator(self, regulator: Regulator, *, linear: bool) -> "Loop":
+        return self._replace(weights=np.zeros_like(self.weights), P=regulator.P, is_linear=linear)
+
+    def value(self, e: _State) -> Float[Array, ""]:
+        return self.approximator.features(e, e) @ self.weights + e @ self.P @ e
+
+    def motion(self, e: _State) -> Motion:
+        problem, slope = self.problem, jax.grad(self.value)(e)
+        assumed = jnp.where(self.is_linear, problem.terms(0 * e)[1], problem.terms(e)[1])
+        v = greedy_input(problem.inverse_input_weight(len(e)), slope @ assumed)
+        f, g = problem.terms(e, self.plant)
+        rate, cost = f + g @ v, problem.running_cost(e, v)
+        return Motion(rate, cost, slope @ rate + cost, v, slope, g)
+
+    def poles(self, units: Float[np.ndarray, " n"]) -> Complex[np.ndarray, " n"]:
+        """Those of the loop linearised at the set-point; NaN if it has no derivative there."""
+        jacobian = np.asarray(_jacobian(self, units))
+        finite = np.isfinite(jacobian).all()
+        return np.linalg.eigvals(jacobian) + 0j if finite else np.full(len(units), np.nan + 0j)
+
+
+@jax.jit
+def _jacobian(loop: Loop, units: _State) -> Float[Array, "n n"]:
+    """By central differences, which also serve where a norm of the state has no gradient."""
+    steps = 1e-6 * np.concatenate([np.eye(len(units)), -np.eye(len(units))])
+    with exact_products():
+        forth, back = jnp.split(jax.vmap(loop.motion)(units * steps).rate / units, 2)
+    return (forth - back).T / 2e-6
+
+
+def actor_loop(
+    problem: Problem,
+    approximator: AbstractApproximator,
+    weights: Float[np.ndarray, " L"],
+    state_size: int,
+    plant: ControlAffine | None = None,
+) -> Loop:
+    problem = problem.with_trim(None if problem.trim is None else np.asarray(problem.trim))
+    return Loop(problem, plant, approximator, weights, np.zeros((state_size, state_size)))

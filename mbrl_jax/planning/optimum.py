@@ -1,0 +1,174 @@
+"""The optimal trajectory from one state, by iterative LQR on a mesh that follows the motion.
+
+The input is linear within each interval. The state takes Runge-Kutta steps, and its cost is summed
+by Simpson's rule, so the error in the cost falls as the fourth power of the interval.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from ..engine.context import exact_products
+from ..systems.problem import Problem
+from .feedback import Loop
+from .ilqr import Trajectory, ilqr
+from .trial import Pace, Trial, trial
+
+_LEAST_INTERVALS, _MOST_INTERVALS, _MOST_SUBSTEPS = 256, 4096, 64
+_ITERATIONS, _TOLERANCE, _MESH_TOLERANCE = 400, 1e-8, 1e-5
+_NEARLY_HOME = 0.03  # Of the start. From there, the quadratic value stands in for the rest.
+
+
+class Arc(NamedTuple):
+    """A trajectory, in deviations. If it is not `ok`, its cost is NaN."""
+
+    cost: float
+    t: Float[np.ndarray, " T"]
+    e: Float[np.ndarray, "T n"]
+    v: Float[np.ndarray, "T m"]
+    paid: Float[np.ndarray, " T"]
+
+    @property
+    def ok(self) -> bool:
+        return not math.isnan(self.cost)
+
+
+def best_arc(
+    problem: Problem,
+    P: Float[np.ndarray, "n n"],
+    guesses: list[Loop],
+    start: Float[np.ndarray, " n"],
+    units: Float[np.ndarray, " n"],
+    pace: Pace,
+) -> Arc:
+    """The cheapest of the local optima that the feedback laws in `guesses` lead to.
+
+    e'Pe is the value near the set-point. Where no law regulates the start, the optimum from a
+    nearer one is followed outwards.
+    """
+    arcs, shares = [], np.linspace(1, 0, 17)[:-1] ** 1.5
+    tried = [trial(loop, shares[:, None] * start, units, pace) for loop in guesses]
+    nearest = min((np.argmax(paths.settled) for paths in tried if paths.settled.any()), default=0)
+    for loop, paths in zip(guesses, tried, strict=True):
+        if paths.settled[nearest]:
+            t, guess = _along(loop, paths.of(nearest))
+            arcs.append(_solved(problem, P, t, guess, start, shares[nearest], units))
+    failed = Arc(np.nan, *(np.full((1, *shape), np.nan) for shape in [(), start.shape, (1,), ()]))
+    return min((arc for arc in arcs if arc), key=lambda arc: arc.cost, default=failed)
+
+
+def _along(loop: Loop, path: Trial) -> tuple[Float[np.ndarray, " T"], Trajectory]:
+    """A mesh that cuts up the solver's steps, and the feedback law linearised along it."""
+    steps = int(path.steps)
+    count = min(
+        _LEAST_INTERVALS * 4 ** max(math.ceil(math.log(steps / 128, 4)), 0), _MOST_INTERVALS
+    )
+    times = path.t[: steps + 1]
+    # Half the nodes are evenly spread, since the optimum may be slower than the guess.
+    progress = np.arange(steps + 1) / steps + times / times[-1]
+    t = np.interp(np.linspace(0, 2, count + 1), progress, times)
+    e = np.stack([np.interp(t, times, column) for column in path.e[: steps + 1].T], 1)
+    return t, _linearised(loop, e)
+
+
+@jax.jit
+def _linearised(loop: Loop, e: Float[Array, "T+1 n"]) -> Trajectory:
+    both = lambda e: (loop.motion(e).v,) * 2
+    with exact_products():
+        gains, v = jax.vmap(jax.jacfwd(both, has_aux=True))(e[:-1])
+    m, n = gains.shape[1:]
+    gains = jnp.pad(jnp.nan_to_num(gains), ((0, 0), (0, m), (0, n)))
+    return Trajectory(jnp.hstack([e, e]), jnp.pad(v, ((0, 0), (0, m))), gains, jnp.zeros(()))
+
+
+def _solved(
+    problem: Problem,
+    P: np.ndarray,
+    t: np.ndarray,
+    path: Trajectory,
+    start: np.ndarray,
+    share: float,
+    units: np.ndarray,
+) -> Arc | None:
+    """From a `path` that starts at this `share` of `start`."""
+    spans, substeps, stride = np.diff(t), 1, (1 - share) / 4
+    improve = lambda path, share: _improve(problem, P, spans, substeps, share * start, path)
+    path, _ = improve(path, share)
+    while share < 1 and stride > 1e-3:
+        farther, converged = improve(path, min(share + stride, 1.0))
+        path, share, stride = (
+            (farther, share + stride, 1.5 * stride) if converged else (path, share, stride / 3)
+        )
+
+    while share >= 1 and substeps < _MOST_SUBSTEPS:
+        substeps, coarse = 2 * substeps, float(path.cost)
+        path, converged = improve(path, 1.0)
+        if converged and abs(float(path.cost) - coarse) <= _MESH_TOLERANCE * coarse:
+            e, u = np.asarray(path.x)[:, : len(start)], np.asarray(path.u)
+            if np.abs(e[-1] / units).max() > _NEARLY_HOME * np.abs(start / units).max():
+                return None
+            level, slope = np.split(u, 2, 1)
+            v = np.vstack([level - slope, level[-1] + slope[-1]])
+            return Arc(float(path.cost), t, e, v, np.asarray(_paid(problem, spans, path)))
+    return None
+
+
+@jax.jit
+def _improve(
+    problem: Problem, P: Array, spans: Array, substeps: Array, start: Array, guess: Trajectory
+) -> tuple[Trajectory, Bool[Array, ""]]:
+    """A node's state is e there, and e in the middle of the interval before it."""
+    n = len(start)
+
+    def advance(node: Array, u: Array, i: Array) -> Array:
+        level, slope = jnp.split(u, 2)
+
+        def stage(k: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            """One of the four in a classical Runge-Kutta step. Looping compiles the plant once."""
+            e, middle, rate, total = state
+            ahead, weight = jnp.array([[0, 1], [0.5, 2], [0.5, 2], [1, 1]])[k % 4]
+            h, phase = spans[i] / (2 * substeps), (k // 4 + ahead) / substeps - 1
+            f, g = problem.terms(e + ahead * h * rate)
+            rate = f + g @ (level + phase * slope)
+            total = total + weight * h / 6 * rate
+            e, total = jnp.where(k % 4 == 3, e + total, e), jnp.where(k % 4 == 3, 0.0, total)
+            return e, jnp.where(k < 4 * substeps, e, middle), rate, total
+
+        zero = jnp.zeros(n)
+        return jnp.concatenate(
+            jax.lax.fori_loop(0, 8 * substeps, stage, (node[:n], *[zero] * 3))[:2]
+        )
+
+    with exact_products():
+        effort, arrival = _costs(problem, spans)
+        final = lambda node: node[:n] @ P @ node[:n]
+        path, converged = ilqr(
+            advance, effort, arrival, final, jnp.tile(start, 2), guess, _ITERATIONS, _TOLERANCE
+        )
+        return path._replace(cost=path.cost + spans[0] / 6 * problem.state_cost(start)), converged
+
+
+def _costs(problem: Problem, spans: Array) -> tuple:
+    def effort(node: Array, u: Array, i: Array) -> Array:
+        level, slope = jnp.split(u, 2)
+        R = problem.input_weight(len(level))
+        return spans[i] * (level @ R @ level + slope @ R @ slope / 3)
+
+    def arrival(node: Array, i: Array) -> Array:
+        end, middle = map(problem.state_cost, jnp.split(node, 2))
+        return (4 * spans[i] * middle + (spans[i] + jnp.append(spans, 0.0)[i + 1]) * end) / 6
+
+    return effort, arrival
+
+
+@jax.jit
+def _paid(problem: Problem, spans: Array, path: Trajectory) -> Float[Array, " T"]:
+    (effort, arrival), steps = _costs(problem, spans), jnp.arange(len(spans))
+    each = jax.vmap(effort)(path.x[:-1], path.u, steps) + jax.vmap(arrival)(path.x[1:], steps)
+    # A node's charge covers a sixth of the interval after it too.
+    ahead = jnp.append(spans, 0.0) / 6 * jax.vmap(problem.state_cost)(jnp.split(path.x, 2, 1)[0])
+    return jnp.append(0.0, jnp.cumsum(each)) + ahead[0] - ahead

@@ -1,0 +1,1 @@
+"""Choose a learner from the plant alone, and tune one by gradient."""

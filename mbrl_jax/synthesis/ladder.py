@@ -1,0 +1,105 @@
+"""The nested polynomial bases that `design` tries, from the quadratic upwards."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from ..approximators.bases import Monomials, Term, terms_of
+from ..systems.problem import Problem
+
+# A fit takes time as the cube of its features, and a step of the learner as their square.
+MOST_DESIGNED = 1_000
+_USUAL_MOST = 500
+_MOST_STATES_FOR_ALL_FLIPS = 12
+
+
+class Ladder(NamedTuple):
+    """Each rung is a basis made of the first so many rows of `powers`."""
+
+    powers: Int[np.ndarray, "L n"]
+    rungs: list[int]
+
+    def basis(self, size: int, units: Float[np.ndarray, " n"]) -> tuple[Monomials, str]:
+        """One rung, and its description."""
+        degree, n = int(self.powers[size - 1].sum()), len(units)
+        complete = math.comb(n + degree, n) - n - 1
+        text = f"monomials of (x - set-point) / scale up to degree {degree}"
+        if size == complete:
+            return Monomials(degree, units), text
+        return Monomials(scale=units, powers=self.powers[:size]), f"{size} of the {complete} {text}"
+
+
+def refuse_too_many_states(n: int) -> None:
+    most = (math.isqrt(8 * MOST_DESIGNED + 1) - 1) // 2
+    if n > most:
+        raise ValueError(
+            f"`design` takes at most {most} states, but `box` has {n}: even a "
+            f"quadratic basis would have {n * (n + 1) // 2:,} features. Reduce the model, or set "
+            "up `regional` by hand with a sparse basis."
+        )
+
+
+def ladder(flips: Int[np.ndarray, "k n"], most_degree: int) -> Ladder:
+    """Monomials that no flip changes. Where a degree has too many, those of fewest states."""
+    n = flips.shape[1]
+    terms, rungs = list(terms_of(2, n)), []
+    for degree in range(3, most_degree + 1):
+        if degree % 2 and len(terms) not in rungs:  # An odd degree alone makes a poor top.
+            rungs.append(len(terms))
+        for mixed in range(1, min(degree, n) + 1):
+            room = _USUAL_MOST - len(terms)
+            kept = (t for t in _mixing(mixed, degree, n) if not (flips[:, t].sum(1) % 2).any())
+            tier = list(itertools.islice(kept, max(room, 0) + 1))
+            if len(tier) > room:
+                return _finished(terms, rungs, n)
+            terms += tier
+    return _finished(terms, rungs, n)
+
+
+def _mixing(mixed: int, degree: int, n: int) -> Iterator[Term]:
+    """The monomials of this degree in exactly `mixed` of the states."""
+    for states in itertools.combinations(range(n), mixed):
+        for more in itertools.combinations_with_replacement(states, degree - mixed):
+            yield tuple(sorted(states + more))
+
+
+def _finished(terms: list[Term], rungs: list[int], n: int) -> Ladder:
+    terms.sort(key=lambda term: (len(term), term))
+    powers = np.array([np.bincount(term, minlength=n) for term in terms])
+    return Ladder(powers, sorted({*rungs, len(terms)}))
+
+
+def symmetries(problem: Problem, units: Float[np.ndarray, " n"]) -> Int[np.ndarray, "k n"]:
+    """Each row marks entries whose signs can flip together without changing the problem.
+
+    The value function then has the same symmetry, which rules out half the monomials or more.
+    """
+    n = len(units)
+    flips = np.array([[0] * n, [1] * n])
+    if n <= _MOST_STATES_FOR_ALL_FLIPS:
+        flips = np.array(list(itertools.product((0, 1), repeat=n)))
+    rng = np.random.default_rng(0)
+    states = rng.uniform(-1, 1, (16, n)) * np.geomspace(0.3, 2, 16)[:, None]
+    seen = np.asarray(_in_mirrors(problem, units, states, 1.0 - 2 * flips))
+    alike = np.abs(seen - seen[0]) <= 1e-9 * np.abs(np.nan_to_num(seen[0])).max(0)
+    return flips[(alike | np.isnan(seen) & np.isnan(seen[0])).all((1, 2))]
+
+
+@jax.jit
+def _in_mirrors(problem: Problem, units: Array, states: Array, signs: Array) -> Array:
+    """All that the HJB equation reads, as seen in each mirror."""
+
+    def seen(sign: Array, z: Array) -> Array:
+        f, g = problem.terms(sign * z * units)
+        g = g * sign[:, None]
+        # One fixed direction stands for the whole of gR⁻¹g'.
+        push = g @ problem.inverse_input_weight(len(z)) @ ((states[0] / units) @ g)
+        return jnp.concatenate([sign * f, push, problem.state_cost(sign * z * units)[None]])
+
+    return jax.vmap(jax.vmap(seen, (None, 0)), (0, None))(signs, states)
