@@ -22,6 +22,7 @@ from .feedback import Loop
 
 # In units of the box, or of the start if that is smaller or larger.
 _HOME, _LOST = 1e-3, 1e3
+_RTOL = 1e-4
 MOST_STEPS = 4**8
 CPU_LANES = 16
 
@@ -34,14 +35,18 @@ class Pace(NamedTuple):
     rtol: float
 
 
-def pace_for(poles: Complex[np.ndarray, " n"], rtol: float = 1e-4) -> Pace:
+def pace_for(poles: Complex[np.ndarray, " n"], rtol: float = _RTOL) -> Pace:
     """For a stable loop. The steps come in few sizes, since each compiles again."""
-    decay = -growth_rate(poles)
+    steps = 500 + 2 * expected_steps(poles, rtol)
+    return Pace(100 / -growth_rate(poles), 4 ** math.ceil(math.log(steps, 4)), rtol)
+
+
+def expected_steps(poles: Complex[np.ndarray, " n"], rtol: float = _RTOL) -> float:
+    """Those that the linearised loop needs to come home, if stability or oscillation sets them."""
     per_second = max(
         np.abs(np.real(poles)).max() / 3, np.abs(np.imag(poles)).max() * 0.2 * rtol**-0.2
     )
-    steps = 500 + 2 * per_second * math.log(1 / _HOME) / decay
-    return Pace(float(100 / decay), 4 ** math.ceil(math.log(steps, 4)), rtol)
+    return per_second * math.log(1 / _HOME) / -growth_rate(poles)
 
 
 class Trial(NamedTuple):

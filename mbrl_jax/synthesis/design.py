@@ -29,10 +29,12 @@ from .ladder import MOST_DESIGNED, ladder, refuse_too_many_states, symmetries
 from .refusals import no_controller, refuse_too_stiff
 from .search import Candidate, Search
 
-# How much faster than the closed loop the weights move: from the fit, and from anywhere else.
-_WARM_RATE, _COLD_RATE = 10.0, 200.0
+# How much faster than the closed loop the weights move, from the fit. From elsewhere, learning costs
+# in proportion to how poor the first policy is and to how long it lasts.
+_WARM_SPEED, _COLD_SPEEDS, _SPEED_PER_EXCESS = 10.0, (100.0, 1_000.0), 1_000.0
 # The trajectory counts as one more point, but may cancel only this share of its own Bellman error.
 _TRAJECTORY_SHARE = 0.01
+_POOR_EXCESS = 0.03
 _MOST_TABLE = 2**25
 
 
@@ -88,18 +90,14 @@ def design(
             raise no_controller(search)
         critic_0 = _initial("critic", critic, search, best, best.weights)
         actor_0 = _initial("actor", actor, search, best, critic_0)
-        is_cold = critic is not None or actor is not None
-        if is_cold and not growth_rate(search.actor(actor_0).poles(region.units)) < 0:
-            warnings.warn(
-                "The first policy does not stabilise the plant, so the run may diverge or settle "
-                'on a wrong answer. Read `run.report()`, or start from `critic="riccati"`.',
-                stacklevel=2,
-            )
+        speed = _WARM_SPEED
+        if critic is not None or actor is not None:
+            speed = _speed_from(actor_0, search, best)
         gram = (best.fit.gram(best.weights) + best.fit.gram(actor_0)) / 2
         inverse = regularised_solve(gram, np.eye(len(gram)), 1e-6 if single else 1e-12)
         states = np.asarray(search.loop.problem.state(best.points))
 
-    rate = search.regulator.rate * (_COLD_RATE if is_cold else _WARM_RATE)
+    rate = search.regulator.rate * speed
     own = rate * _TRAJECTORY_SHARE
     chosen = Gains(own, own * len(states), rate, eta_a2=0, beta=0, nu=best.fit.nu)
     chosen_basis, described = basis_of(len(best.weights))
@@ -112,6 +110,13 @@ def design(
         gamma=(inverse + inverse.T) / (2 * _TRAJECTORY_SHARE) if gamma is None else gamma,
         law=law or LAW,
     )
+    if np.median(search.excess(best.costs)) > _POOR_EXCESS:
+        warnings.warn(
+            "The best controller that `design` found regulates the box, but an estimated "
+            f"{np.median(search.excess(best.costs)):.0%} of its cost could be saved from a typical "
+            "start. Try a smaller box, or a `basis` that suits the plant.",
+            stacklevel=2,
+        )
     percentiles = lambda costs: np.quantile(search.excess(costs), [0.5, 0.9, 1], method="higher")
     figures = *region, np.median(best.costs.cost), percentiles(best.costs), percentiles(search.lqr)
     choices = Choices(
@@ -211,6 +216,23 @@ def _initial(
     guess = pin_on_host(as_function(name, given), len(search.box.lower))
     value = lambda e: guess(loop.problem.state(e)) - guess(loop.problem.state(0 * e))
     return weights_of(value, loop.approximator, size, search.box)
+
+
+def _speed_from(weights: Float[np.ndarray, " L"], search: Search, best: Candidate) -> float:
+    """For a start of the user's choosing. It warns if the laws may not lead on from there."""
+    doubt = ""
+    if not growth_rate(search.actor(weights).poles(search.box.units)) < 0:
+        doubt = "The first policy does not stabilise the plant"
+    elif not best.fit.agree(best.fit.solve(weights)[0], best.weights):
+        doubt = "Policy iteration from the first weights does not reach the fitted ones"
+    if doubt:
+        warnings.warn(
+            f"{doubt}, so a run may diverge or settle on a wrong answer. Read `run.report()`, or "
+            "leave out `critic` and `actor`.",
+            stacklevel=3,
+        )
+        return _COLD_SPEEDS[0]
+    return float(np.clip(_SPEED_PER_EXCESS * min(search.overpayment(weights), 1), *_COLD_SPEEDS))
 
 
 def _described(critic: Any) -> str:

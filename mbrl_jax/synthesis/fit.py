@@ -42,6 +42,13 @@ class Fit(NamedTuple):
         rows = omega / root[:, None]
         return rows.T @ rows
 
+    def agree(self, weights: _Weights, others: _Weights) -> bool:
+        """Whether the two give nearly the same inputs at the points."""
+        u, other = (
+            simulate_experience(self.table, self.R_inverse, w, w).u for w in (weights, others)
+        )  # pyright: ignore
+        return bool(np.abs(u - other).mean() <= 0.05 * np.abs(other).mean())
+
     def solve(self, weights: _Weights) -> tuple[_Weights, int]:
         """From `weights`, with the count of iterations, negated if they did not come to rest."""
         error, omega, root = self.residuals(weights)

@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from ..adp.bellman import table_on_host
 from ..planning.feedback import Loop
-from ..planning.trial import CPU_LANES, Pace, pace_for, trial
+from ..planning.trial import CPU_LANES, Pace, expected_steps, pace_for, trial
 from ..systems.box import Box
 from ..systems.riccati import Regulator, growth_rate
 from .fit import Fit, fit_on
@@ -58,7 +58,8 @@ class Search:
 
     def __post_init__(self) -> None:
         self.pace: Pace = pace_for(self.regulator.poles)
-        count = max(_SCREENED, 2**18 // self.pace.steps)  # Fewer, where each takes many steps.
+        steps = expected_steps(self.regulator.poles)
+        count = _SCREENED * (4 if steps < 100 else 2 if steps < 500 else 1)
         self.starts = starts_in(self.box, count, self.rng)
         self.cheapest = np.full(count, np.inf)
         self.paths: dict[int, Path] = {}
@@ -67,7 +68,7 @@ class Search:
         self.R_inverse = np.asarray(self.loop.problem.inverse_input_weight(len(self.box.lower)))
         # Two regulators give the first paths. Either may be the one that copes.
         self.lqr = self._try(self.loop.with_regulator(self.regulator, linear=True), 0, count)
-        self._try(self.loop.with_regulator(self.regulator, linear=False), 0, count)
+        self.greedy = self._try(self.loop.with_regulator(self.regulator, linear=False), 0, count)
 
     def run(self, rungs: list[int]) -> None:
         order, idle = list(MIXTURES), 0
@@ -77,7 +78,7 @@ class Search:
             for name in order[: 1 if is_lowest else 4 if size < 150 else 3 if size < 300 else 2]:
                 if not self._is_over():
                     self._attempt(size, name)
-            if size == rungs[0] and not self._is_good():
+            if size == rungs[0] and not self._is_good() and not self._beats(self.greedy):
                 self._attempt(size, *LAST_RESORT)
             if (
                 self.best is not before
@@ -105,6 +106,13 @@ class Search:
     def actor(self, weights: Float[np.ndarray, " L"]) -> Loop:
         return self.loop.with_actor(np.pad(weights, (0, len(self.loop.weights) - len(weights))))
 
+    def overpayment(self, weights: Float[np.ndarray, " L"]) -> float:
+        """How much more than the least known these weights cost: the 90th percentile of starts."""
+        cost = self._try(self.actor(weights), 0, _SCREENED).cost
+        return (
+            np.quantile(np.nan_to_num(cost / self.cheapest[:_SCREENED]), 0.9, method="higher") - 1
+        )
+
     def _check_on_new_starts(self, order: list[str]) -> None:
         """The best was chosen on the starts so far. If others defeat it, they join them."""
         count = len(self.starts)
@@ -129,6 +137,9 @@ class Search:
             return False
         excess = np.sort(self.excess(self.best.costs))
         return excess[-len(excess) // 20] <= self.tolerance and excess[-1] <= 5 * self.tolerance
+
+    def _beats(self, costs: Costs) -> bool:
+        return self.best is not None and self._score(self.best.costs) < self._score(costs)
 
     def _is_over(self) -> bool:
         return self._is_good() or self.work > _BUDGET * (3 if self.failures() else 1)
