@@ -15,6 +15,15 @@ def unit_input(x):
     return jnp.ones((1, 1))
 
 
+def grows(x):
+    return x
+
+
+def scalar_problem():
+    """dx = x + u, whose value is (1 + √2) x²."""
+    return mj.Problem(mj.ControlAffine(grows, unit_input))
+
+
 def fixed_feedback(f, weight, g=unit_input, **parameters):
     """A plant with one state under u = -weight g(x) x, with nothing learned."""
     problem = mj.Problem(mj.ControlAffine(f, g, parameters))

@@ -67,6 +67,16 @@ def test_every_derivative_matches_central_differences(call, degree, law, options
     np.testing.assert_allclose(jax.jvp(loss, (p,), (direction,))[1], gradient @ direction)
 
 
+def test_memory_grows_no_faster_than_the_root_of_the_steps():
+    def memory(t1):
+        options = {"ts": [t1], **EULER}
+        cost = lambda k: mj.sweep(PROBLEM, LEARNER.replace(beta=k), np.ones((8, 2)), t1, **options)
+        program = jax.jit(jax.grad(lambda k: cost(k).cost.sum())).lower(1.0).compile()
+        return program.memory_analysis().temp_size_in_bytes
+
+    assert memory(256.0) <= 16 * memory(1.0)
+
+
 def test_float32_gradients_agree_with_float64():
     """Here rounding is near enough to the tolerance to sway which steps are accepted."""
 

@@ -17,6 +17,8 @@ from mbrl_jax.cli import main
 from .plants import EULER, LEARNER, PROBLEM, X0
 
 ROOT = Path(__file__).parent.parent
+RESULTS = """Check Comparison Embedding Learner Optimum Outcome Paths Plan Report Run Solution Tuning
+Verdict""".split()
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -27,9 +29,29 @@ def test_the_demo_prints_weights_and_costs_and_overwrites_nothing(tmp_path, monk
     printed = capsys.readouterr().out
     assert "two-link-arm" in printed
     assert re.search(r"x1² +1.0000 +0.5000 +0.4951 +0.5000", printed)
-    assert re.search(r"while learning +1.5456 +3.04%", printed)
+    assert re.search(r"while learning +1.54561 +3.04%", printed) and "Converged." in printed
     assert (tmp_path / "two-state.png").read_text() == "mine"
     assert (tmp_path / "two-state-2.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_command_runs_a_file_of_the_users(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "my_model.py").write_text("f = lambda x: x\ng = lambda x: 1 + 0 * x")
+    header = (
+        "import mbrl_jax as mj, my_model as m\nproblem = mj.Problem(mj.ControlAffine(m.f, m.g))"
+    )
+    (tmp_path / "plant.py").write_text(f"{header}\nbox = (-1, 1)\nx0 = 1")
+    assert main(["run", "plant.py"]) == 0
+    assert re.search(r"final policy +2.41421 +0.00%", capsys.readouterr().out)
+    assert (tmp_path / "plant.png").exists()
+
+    (tmp_path / "plant.py").write_text(f"{header}\nbox = (-1, 1)")
+    assert main(["run", "plant.py"]) == 0
+    for ending, message in [("", "must define"), ("box = (1, 2)", "must contain the set-point")]:
+        (tmp_path / "plant.py").write_text(f"{header}\n{ending}")
+        assert main(["run", "plant.py"]) == 2 and message in capsys.readouterr().err
+    plt.close("all")
 
 
 def test_a_plot_shows_the_signals():
@@ -80,6 +102,6 @@ def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
 def test_public_names_and_their_arguments_are_documented(name):
     public = getattr(mj, name, None) or getattr(pi, name)
     assert f"`{name}" in (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    if name not in "Learner Outcome Run Check Embedding Paths Plan Solution Verdict".split():
+    if name not in RESULTS:
         described = public.__doc__ + (mj.simulate.__doc__ if name == "sweep" else "")
         assert all(f"{argument}:" in described for argument in inspect.signature(public).parameters)

@@ -229,5 +229,6 @@ def _refuse_reads_past_the_end(name: str, jaxpr: Any, state: Any) -> None:
             if index >= state.aval.size:
                 raise ValueError(
                     f"`{name}` reads x[{int(index)}], but the state has length {state.aval.size}. "
-                    "Check the length of `x0`, and the width of `points` or of the data."
+                    "Check the length of `x0` or of each corner of `box`, and the width of "
+                    "`points` or of the data."
                 )

@@ -18,9 +18,9 @@ from .feedback import Loop
 from .ilqr import Trajectory, ilqr
 from .trial import Pace, Trial, trial
 
-_LEAST_INTERVALS, _MOST_INTERVALS, _MOST_SUBSTEPS = 256, 4096, 64
+_LEAST_INTERVALS, _MOST_INTERVALS, _MOST_REFINEMENTS = 256, 4096, 8
 _ITERATIONS, _TOLERANCE, _MESH_TOLERANCE = 400, 1e-8, 1e-5
-_NEARLY_HOME = 0.03  # Of the start. From there, the quadratic value stands in for the rest.
+_NEARLY_HOME = 0.02  # Of the start. From there, the quadratic value stands in for the rest.
 
 
 class Arc(NamedTuple):
@@ -50,6 +50,9 @@ def best_arc(
     e'Pe is the value near the set-point. Where no law regulates the start, the optimum from a
     nearer one is followed outwards.
     """
+    if not start.any():
+        inputs = len(problem.inverse_input_weight(len(start)))
+        return Arc(0.0, np.zeros(1), start[None], np.zeros((1, inputs)), np.zeros(1))
     arcs, shares = [], np.linspace(1, 0, 17)[:-1] ** 1.5
     tried = [trial(loop, shares[:, None] * start, units, pace) for loop in guesses]
     nearest = min((np.argmax(paths.settled) for paths in tried if paths.settled.any()), default=0)
@@ -95,26 +98,40 @@ def _solved(
     units: np.ndarray,
 ) -> Arc | None:
     """From a `path` that starts at this `share` of `start`."""
-    spans, substeps, stride = np.diff(t), 1, (1 - share) / 4
-    improve = lambda path, share: _improve(problem, P, spans, substeps, share * start, path)
-    path, _ = improve(path, share)
-    while share < 1 and stride > 1e-3:
-        farther, converged = improve(path, min(share + stride, 1.0))
+    n, stride = len(start), (1 - share) / 4
+    path, _ = _improve(problem, P, np.diff(t), 1, share * start, path)
+    while share < 1:
+        farther = min(share + stride, 1.0)
+        moved, converged = _improve(problem, P, np.diff(t), 1, farther * start, path)
         path, share, stride = (
-            (farther, share + stride, 1.5 * stride) if converged else (path, share, stride / 3)
+            (moved, farther, 1.5 * stride) if converged else (path, share, stride / 3)
         )
+        if stride < 1e-3 and share < 1:
+            return None
 
-    while share >= 1 and substeps < _MOST_SUBSTEPS:
-        substeps, coarse = 2 * substeps, float(path.cost)
-        path, converged = improve(path, 1.0)
-        if converged and abs(float(path.cost) - coarse) <= _MESH_TOLERANCE * coarse:
-            e, u = np.asarray(path.x)[:, : len(start)], np.asarray(path.u)
-            if np.abs(e[-1] / units).max() > _NEARLY_HOME * np.abs(start / units).max():
-                return None
-            level, slope = np.split(u, 2, 1)
+    substeps = 1
+    for _ in range(_MOST_REFINEMENTS):
+        is_home = np.abs(path.x[-1, :n] / units).max() <= _NEARLY_HOME * np.abs(start / units).max()
+        coarse = float(path.cost)
+        t, path, substeps = (t, path, 2 * substeps) if is_home else (*_prolonged(t, path), substeps)
+        path, converged = _improve(problem, P, np.diff(t), substeps, start, path)
+        if is_home and converged and abs(path.cost - coarse) <= _MESH_TOLERANCE * coarse:
+            level, slope = np.split(np.asarray(path.u), 2, 1)
             v = np.vstack([level - slope, level[-1] + slope[-1]])
-            return Arc(float(path.cost), t, e, v, np.asarray(_paid(problem, spans, path)))
+            paid = np.asarray(_paid(problem, np.diff(t), path))
+            return Arc(float(path.cost), t, np.asarray(path.x)[:, :n], v, paid)
     return None
+
+
+def _prolonged(t: np.ndarray, path: Trajectory) -> tuple[np.ndarray, Trajectory]:
+    """Half as long again, with as many intervals. The last feedback steers the new part home."""
+    kept = np.round(np.linspace(0, len(t) - 1, 3 * (len(t) - 1) // 4 + 1)).astype(int)
+    added = len(t) - len(kept)
+    x, u, gains = np.asarray(path.x)[kept], *(np.asarray(a)[kept[:-1]] for a in path[1:3])
+    x, u = np.pad(x[:-1], ((0, added + 1), (0, 0))), np.pad(u, ((0, added), (0, 0)))
+    gains = np.pad(gains, ((0, added), (0, 0), (0, 0)), "edge")
+    later = t[-1] * np.linspace(1, 1.5, added + 1)[1:]
+    return np.append(t[kept], later), Trajectory(*map(jnp.asarray, (x, u, gains)), path.cost)
 
 
 @jax.jit

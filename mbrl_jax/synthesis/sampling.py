@@ -12,14 +12,16 @@ from ..systems.box import Box
 _States = Float[np.ndarray, "N n"]
 
 # Which points serve best depends on the plant, so `design` tries each mixture. The shares are of
-# points in the box, along paths, along paths near the box, and near the set-point.
+# points in the box, along paths, along paths near the box, near the set-point, and thinning out
+# from there to past the box.
 MIXTURES = {
-    "along paths from the box": (0, 7, 0, 1),
-    "in the box and along paths near it": (4, 0, 3, 1),
-    "in the box and along paths from it": (3, 4, 0, 1),
-    "along paths near the box, and near the set-point": (0, 0, 4, 4),
+    "along paths from the box": (0, 7, 0, 1, 0),
+    "in the box and along paths near it": (4, 0, 3, 1, 0),
+    "in the box and along paths from it": (3, 4, 0, 1, 0),
+    "along paths near the box, and near the set-point": (0, 0, 4, 4, 0),
+    "thinning out from the set-point to past the box": (0, 0, 0, 0, 1),
 }
-LAST_RESORT = {"near the set-point": (0, 0, 0, 1)}
+LAST_RESORT = {"near the set-point": (0, 0, 0, 1, 0)}
 
 
 class Path(NamedTuple):
@@ -53,11 +55,13 @@ def draw(
     rng: np.random.Generator,
 ) -> _States:
     """`emphasis` weights the paths. Without any, points in the box take their place."""
-    inside, along, near, core = np.diff(np.cumsum([0, *mixture]) * count // sum(mixture))
+    inside, along, near, core, graded = np.diff(np.cumsum([0, *mixture]) * count // sum(mixture))
     inside += 0 if paths else along + near
-    spread = box.at(unit_sobol(len(box.lower), int(inside + core), rng))
-    # These hold the fit to the stabilising root of the Riccati equation.
-    parts = [1.1 * spread[:inside], spread[inside:] * np.geomspace(0.05, 0.3, core)[:, None]]
+    # Those near the set-point hold the fit to the stabilising root of the Riccati equation.
+    radii = np.r_[
+        np.full(inside, 1.1), np.geomspace(0.05, 0.3, core), np.geomspace(0.05, 1.3, graded)
+    ]
+    parts = [box.at(unit_sobol(len(box.lower), len(radii), rng)) * radii[:, None]]
     if paths and along:
         parts.append(_along(paths, emphasis, box, along, rng))
     if paths and near:

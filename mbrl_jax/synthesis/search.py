@@ -75,7 +75,7 @@ class Search:
         for size in rungs:
             before = self.best
             is_lowest = size == rungs[0] and len(rungs) > 1
-            for name in order[: 1 if is_lowest else 4 if size < 150 else 3 if size < 300 else 2]:
+            for name in order[: 1 if is_lowest else 5 if size < 150 else 3 if size < 300 else 2]:
                 if not self._is_over():
                     self._attempt(size, name)
             if size == rungs[0] and not self._is_good() and not self._beats(self.greedy):
