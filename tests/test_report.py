@@ -72,7 +72,8 @@ def test_the_trajectory_alone_can_excite():
 
     def report(size):
         probe = mj.Sinusoids([0.7, 1.9], amplitudes=size)
-        learner = mj.regional(mj.Monomials(2), None, gains, critic=[2.42], gamma=1, probe=probe)
+        options = {"critic": [2.42], "gamma": 1, "law": mj.Law(actor="follow"), "probe": probe}
+        learner = mj.regional(mj.Monomials(2), None, gains, **options)
         return mj.simulate(scalar_problem(), learner, 0.01, 20.0).report()
 
     assert report(1.0).converged

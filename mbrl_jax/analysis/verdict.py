@@ -70,10 +70,12 @@ def _wrongs(run: Run, found: Findings, tolerance: float) -> list[str]:
 
 def _fit(run: Run, found: Findings) -> str:
     """The likeliest remedy for weights that are stable but wrong."""
-    if not found.unrest <= _AT_REST:
+    if found.unrest > _AT_REST:
         return "The critic had not come to rest: run for longer, or raise its gains or `gamma`."
     if found.actor_gap > 0.05:
         return "The actor is far from the critic: raise `eta_a1`, or lower `eta_a2`."
+    if run.learner.extrapolation is None:
+        return "Run for longer with a stronger `probe`, or add `points`."
     if run.plant is not None and found.bellman_error < 0.01:
         return "The weights suit the model, so it must differ from the `plant`: correct the model."
     return (
