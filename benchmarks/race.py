@@ -37,12 +37,16 @@ def _timed(contender):
     return time.perf_counter() - start
 
 
-def cold_start(make_case, name):
-    """The seconds to a first result, and the peak bytes of the process plus any accelerator."""
-    seconds = _timed(_build(make_case).contenders[name])
+def peak_bytes():
+    """Of this process so far, plus any accelerator."""
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     device = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
-    return seconds, host * (1 if sys.platform == "darwin" else 1024) + device
+    return host * (1 if sys.platform == "darwin" else 1024) + device
+
+
+def cold_start(make_case, name):
+    """The seconds to a first result, and the peak bytes."""
+    return _timed(_build(make_case).contenders[name]), peak_bytes()
 
 
 def race(make_case):
