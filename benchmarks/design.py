@@ -14,6 +14,7 @@ from .plants import OTHERS
 from .race import environment, peak_bytes
 
 NAMES = [name for name, module in EXAMPLES.items() if hasattr(module, "benchmark")]
+NAMES.remove("three-state")  # Its kink rules out a regional design.
 NAMES += [plant.__name__ for plant in OTHERS]
 
 

@@ -1,12 +1,25 @@
 """Differentiable model-based reinforcement learning for optimal control."""
 
+from .adp.blended import blended
+from .adp.extrapolation import RandomPoints
 from .adp.gains import Gains
 from .adp.law import Law
 from .adp.learner import Learner, bellman_error
 from .adp.regional import regional
+from .adp.sparse import sparse
+from .adp.staf import staf
 from .analysis.comparison import Comparison, Optimum, compare, optimum
 from .analysis.report import Report
 from .approximators.bases import Monomials, RadialBasis
+from .approximators.blend import Region
+from .approximators.cells import Cells
+from .approximators.kernels import (
+    ExponentialKernel,
+    GaussianKernel,
+    PolynomialKernel,
+    local_weights,
+)
+from .approximators.patterns import Pattern, Shrink, SinusoidalPoints, simplex
 from .approximators.points import grid, sobol
 from .simulation.run import Run
 from .simulation.simulate import simulate, sweep
@@ -18,30 +31,44 @@ from .systems.probing import Sinusoids
 from .systems.problem import Problem, hjb_residual
 
 __all__ = [
+    "Cells",
     "Comparison",
     "ControlAffine",
+    "ExponentialKernel",
     "Gains",
+    "GaussianKernel",
     "Law",
     "Learner",
     "Monomials",
     "Optimum",
     "Outcome",
+    "Pattern",
+    "PolynomialKernel",
     "Problem",
     "RadialBasis",
+    "RandomPoints",
+    "Region",
     "Report",
     "Run",
+    "Shrink",
+    "SinusoidalPoints",
     "Sinusoids",
     "Status",
     "Tuning",
     "bellman_error",
+    "blended",
     "compare",
     "design",
     "grid",
     "hjb_residual",
+    "local_weights",
     "optimum",
     "regional",
+    "simplex",
     "simulate",
     "sobol",
+    "sparse",
+    "staf",
     "sweep",
     "tune",
 ]

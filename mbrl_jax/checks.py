@@ -111,6 +111,21 @@ def one_of(name: str, value: Any, choices: Sequence[Any]) -> None:
         raise ValueError(f"`{name}` must be one of {listed}, but got {value!r}.")
 
 
+def key_data(key: Any, batch_rank: int = 0) -> Array:
+    """The two words of each key, whether it was made by `jax.random.key` or by `PRNGKey`."""
+    dtype = getattr(key, "dtype", np.dtype(object))
+    data = jax.random.key_data(key) if jnp.issubdtype(dtype, jax.dtypes.prng_key) else key
+    if getattr(data, "dtype", None) != np.uint32 or data.ndim != batch_rank + 1:
+        raise TypeError(f"`key` must be made by `jax.random.key(seed)`, but got {key!r:.80}.")
+    return data[..., -2:]
+
+
+def optional_function(name: str, value: Any) -> Any:
+    if value is not None and not callable(value):
+        raise TypeError(f"`{name}` must be a function or None, but got {type(value).__name__}.")
+    return value
+
+
 def instance(name: str, value: Any, kind: type[_T], example: str) -> _T:
     if not isinstance(value, kind):
         raise TypeError(f"`{name}` must be made by {example}, but got {type(value).__name__}.")

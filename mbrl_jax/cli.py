@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -46,7 +47,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.example in EXAMPLES:
             result = EXAMPLES[options.example].demonstrate()
         else:
-            names = user_file.names_in(file)  # Its own errors keep their tracebacks.
+            try:
+                names = user_file.names_in(file)
+            except Exception:
+                traceback.print_exc()
+                return 2
             try:
                 result = user_file.demonstrate(names)
             except (TypeError, ValueError) as error:

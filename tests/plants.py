@@ -9,6 +9,17 @@ from mbrl_jax.examples import two_state
 EULER = {"dt": 1e-3, "solver": diffrax.Euler()}
 NO_LEARNING = mj.Gains(0, 0, 0, 0, 0, 0)
 PROBLEM, LEARNER, X0, *_ = two_state.example()
+AUTHORS_STAF = {
+    "through_centers": True,
+    "law": mj.Law(normalizer="plain", gamma_points=True, gamma_gains=False),
+}
+
+
+def two_state_staf(points, **options):
+    """The published centres, gains and weights."""
+    centers = mj.Pattern(0.7 * jnp.array([[0, 1], [0.866, -0.5], [-0.866, -0.5]]), mj.Shrink())
+    gains = mj.Gains(0.001, 0.25, 1.2, 0.01, 0.003, 0.05)
+    return mj.staf(centers, points, gains, critic=0.4, actor=0.28, gamma=250, **options)
 
 
 def unit_input(x):

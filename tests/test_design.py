@@ -152,7 +152,9 @@ def test_each_choice_can_be_overridden_and_is_shown():
     np.testing.assert_array_equal(learner.extrapolation.points, points)
     assert "eta_a1 = 7," in str(learner) and "as given" in str(learner)
     learner = mj.design(problem, (-1, 1), points=12, law=mj.Law(), gains=NO_LEARNING, gamma=2.0)
-    assert learner.law == mj.Law() and learner.gamma == 2 and learner.extrapolation.size == 12
+    assert (
+        learner.law == mj.Law() and learner.gamma == 2 and len(learner.extrapolation.points) == 12
+    )
 
 
 def test_float32():

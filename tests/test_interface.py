@@ -17,8 +17,8 @@ from mbrl_jax.cli import main
 from .plants import EULER, LEARNER, PROBLEM, X0
 
 ROOT = Path(__file__).parent.parent
-RESULTS = """Check Comparison Embedding Learner Optimum Outcome Paths Plan Report Run Solution Tuning
-Verdict""".split()
+RESULTS = {"Check", "Comparison", "Embedding", "Learner", "Optimum", "Outcome", "Paths", "Plan"}
+RESULTS |= {"Report", "Run", "Solution", "Tuning", "Verdict"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -18,6 +18,7 @@ class Table(NamedTuple):
     drift: Float[Array, "N L"]  # σ′f
     reach: tuple[Float[Array, "N L"], ...]  # σ′g, a column of g at a time
     state_cost: Float[Array, " N"]  # Q(y)
+    base: tuple[Float[Array, " N"], Float[Array, "N m"]] | None  # V0′f and V0′g, for a base V0.
 
 
 class Experience(NamedTuple):
@@ -41,7 +42,11 @@ def tabulate(
     def row(y: Float[Array, " n"]) -> Table:
         f, g = problem.terms(y)
         gradient = approximator.gradient(y, x)
-        return Table(gradient @ f, tuple((gradient @ g).T), problem.state_cost(y))
+        base = None
+        if approximator.base(y) is not None:
+            slope = jax.grad(approximator.base)(y)
+            base = slope @ f, slope @ g
+        return Table(gradient @ f, tuple((gradient @ g).T), problem.state_cost(y), base)
 
     if len(points) == 1:  # Without `vmap`, XLA sees that the plant needs the same f and g.
         return jax.tree.map(lambda entry: entry[None], row(points[0]))
@@ -68,8 +73,11 @@ def simulate_experience(
 ) -> Experience:
     """On NumPy arrays this stays in NumPy, so that set-up at many sizes compiles nothing."""
     slope = table.drift.__array_namespace__().stack([b @ actor for b in table.reach], axis=-1)
+    slope = slope if table.base is None else slope + table.base[1]
     u = greedy_input(R_inverse, slope)
     omega = table.drift + sum(column * u[:, j, None] for j, column in enumerate(table.reach))
     value_rate = omega @ critic
+    if table.base is not None:
+        value_rate = value_rate + table.base[0] + (table.base[1] * u).sum(-1)
     cost = table.state_cost - 0.5 * (u * slope).sum(-1)  # Ru = -slope / 2
     return Experience(u, omega, value_rate, cost, value_rate + cost)

@@ -23,11 +23,12 @@ class Choices(eqx.Module):
     cost_unit: Float[Array, ""]
     excess: Float[Array, " 3"]
     lqr_excess: Float[Array, " 3"]
-    starts: int = eqx.field(static=True)
-    basis: str = eqx.field(static=True)
-    points: str = eqx.field(static=True)
-    weights: str = eqx.field(static=True)
-    gamma: str = eqx.field(static=True)
+    starts: int = eqx.field(static=True, default=0)
+    basis: str = eqx.field(static=True, default="")
+    points: str = eqx.field(static=True, default="")
+    weights: str = eqx.field(static=True, default="")
+    gamma: str = eqx.field(static=True, default="")
+    source: str = eqx.field(static=True, default="as estimated from those starts")
 
     @property
     def units(self) -> Float[Array, " n"]:
@@ -41,8 +42,8 @@ class Choices(eqx.Module):
             "points": self.points,
             "weights": self.weights,
             "Γ": self.gamma,
-            "trial": f"the fitted policy regulated all of {self.starts} starts in the box",
-            "excess": f"{_percentiles(self.excess)}, as estimated from those starts",
+            "trial": f"it regulated all of {self.starts} starts in the box",
+            "excess": f"{_percentiles(self.excess)}, {self.source}",
             "LQR's": _percentiles(self.lqr_excess),
         }
         return "\n".join(f"  {name:11}{text}" for name, text in rows.items())

@@ -1,42 +1,62 @@
-"""Where the Bellman error is evaluated away from the trajectory: section 3.3."""
+"""Where the Bellman error is evaluated away from the trajectory: sections 3.3, 4.3 and 6."""
 
 import abc
+from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PyTree, UInt32
 
+from .. import checks
 from ..approximators.approximator import AbstractApproximator
+from ..approximators.cells import Cells, number
+from ..approximators.following import rows_of_states
+from ..approximators.patterns import around, checked_half_width
+from ..engine.function import Function, as_function
 from ..systems.problem import Problem
 from .bellman import Table, tabulate
 
+_State = Float[Array, " n"]
+_Time = Float[Array, ""]
+_Held = Float[Array, " H"]
+
 
 class AbstractExtrapolation(eqx.Module):
-    """A rule for the points, split into work done once a solve and work done at every step."""
+    """A rule for the points, in three stages: once a solve, once an evaluation, and per point."""
 
-    @property
     @abc.abstractmethod
-    def size(self) -> int:
+    def count(self, n: int) -> int:
         """N, the number of points in use at one time."""
 
-    @abc.abstractmethod
-    def extent(self, problem: Problem) -> Float[Array, ""]:
-        """The largest deviation that is known to lie in the region of interest."""
+    def locations(self, problem: Problem) -> Float[Array, "N n"] | None:
+        """All the points as deviations, unless they move."""
+        return None
+
+    def prepare(self, problem: Problem, approximator: AbstractApproximator) -> PyTree:
+        return None
 
     @abc.abstractmethod
-    def rows(self, problem: Problem, approximator: AbstractApproximator) -> PyTree:
-        """Whatever can be computed before the solve, with one row a point."""
+    def rows(self, prepared: PyTree, t: _Time, x: _State, held: Any) -> PyTree:
+        """One for each point in use at the time `t`, with the plant at `x`."""
 
-    @abc.abstractmethod
     def table(
-        self,
-        rows: PyTree,
-        problem: Problem,
-        approximator: AbstractApproximator,
-        t: Float[Array, ""],
-        x: Float[Array, " n"],
+        self, rows: PyTree, problem: Problem, approximator: AbstractApproximator, x: _State
     ) -> Table:
-        """The table for some of those rows, at the time `t` and with the plant at `x`."""
+        """For some of those rows, which are either a table already or the points themselves."""
+        return rows if isinstance(rows, Table) else tabulate(problem, approximator, rows, x)
+
+
+class AbstractClocked(AbstractExtrapolation):
+    """A rule that holds some numbers, and may change them only once a `period`."""
+
+    period: Float[Array, ""]
+
+    @abc.abstractmethod
+    def hold(self, tick: Float[Array, ""], x: _State, held: _Held) -> _Held:
+        """What to hold from the time `tick` × `period`, in place of `held`."""
 
 
 class FixedPoints(AbstractExtrapolation):
@@ -44,23 +64,104 @@ class FixedPoints(AbstractExtrapolation):
 
     points: Float[Array, "N n"]
 
-    @property
-    def size(self) -> int:
+    def count(self, n: int) -> int:
         return self.points.shape[-2]
 
-    def extent(self, problem: Problem) -> Float[Array, ""]:
-        return jnp.abs(problem.deviation(self.points)).max()
+    def locations(self, problem: Problem) -> Float[Array, "N n"]:
+        return problem.deviation(self.points)
 
-    def rows(self, problem: Problem, approximator: AbstractApproximator) -> Table:
-        points = problem.deviation(self.points)
-        return tabulate(problem, approximator, points, jnp.zeros(points.shape[1]))
+    def prepare(self, problem: Problem, approximator: AbstractApproximator) -> Table:
+        points = self.locations(problem)
+        return tabulate(
+            problem, approximator.at_points(None)[0], points, jnp.zeros(points.shape[1])
+        )
 
-    def table(
+    def rows(self, prepared: Table, t: _Time, x: _State, held: Any) -> Table:
+        return prepared
+
+
+class MovingPoints(AbstractExtrapolation):
+    """The points x_i(x, t) of equation (50)."""
+
+    function: Function
+
+    def count(self, n: int) -> int:
+        return (self.function.output_shape or (1,))[0]
+
+    def rows(self, prepared: None, t: _Time, x: _State, held: Any) -> Float[Array, "N n"]:
+        return rows_of_states("`points(x, t)`", self.function(x, t), len(x))
+
+
+class RandomPoints(AbstractClocked):
+    """Points drawn uniformly in a box about the state. Their offsets are held for a `period`.
+
+    The `key` of a run seeds them, and the solver's steps do not change them.
+
+    Args:
+        count: The number of points.
+        half_width: Of that box: one number, or one for each entry of the state.
+        period: The time between draws.
+        shrink: As for `Pattern`.
+    """
+
+    half_width: Float[Array, "..."]
+    shrink: Function | None
+    key: UInt32[Array, " 2"]
+    size: int = eqx.field(static=True)
+
+    def __init__(
         self,
-        rows: Table,
-        problem: Problem,
-        approximator: AbstractApproximator,
-        t: Float[Array, ""],
-        x: Float[Array, " n"],
-    ) -> Table:
-        return rows
+        count: int,
+        half_width: ArrayLike,
+        period: float = 0.01,
+        shrink: Callable[..., Any] | None = None,
+    ):
+        self.size = checks.count("count", count)
+        self.half_width = checked_half_width(half_width)
+        self.period = jnp.asarray(np.float64(checks.positive("period", period)))
+        self.shrink = None if shrink is None else as_function("shrink", shrink)
+        self.key = jnp.zeros(2, jnp.uint32)
+
+    def count(self, n: int) -> int:
+        return self.size
+
+    def hold(self, tick: Float[Array, ""], x: _State, held: _Held) -> _Held:
+        key = jax.random.wrap_key_data(self.key, impl="threefry2x32")
+        key = jax.random.fold_in(key, tick.astype(jnp.uint32))
+        # Drawn in float32, so that both precisions see the same points.
+        return jax.random.uniform(key, held.shape, jnp.float32, -1, 1).astype(float)
+
+    def rows(self, prepared: None, t: _Time, x: _State, held: _Held) -> Float[Array, "N n"]:
+        return around(x, self.half_width * held.reshape(self.size, -1), self.shrink)
+
+
+class Segments(AbstractClocked):
+    """Each segment has its own fixed points, and only those of the active one are in use.
+
+    It holds the place of that segment. The state must pass a border by `hysteresis` of a width,
+    and it is looked at only once a `period`, so switches cannot pile up.
+    """
+
+    cells: Cells
+    offsets: Float[Array, "C N n"]
+    hysteresis: Float[Array, ""]
+
+    def count(self, n: int) -> int:
+        return self.offsets.shape[1]
+
+    def locations(self, problem: Problem) -> Float[Array, "CN n"]:
+        return self.offsets.reshape(-1, self.offsets.shape[-1])
+
+    def prepare(self, problem: Problem, approximator: AbstractApproximator) -> Table:
+        own = lambda place, points: tabulate(
+            problem, approximator.at_points(place)[0], points, place
+        )
+        return jax.vmap(own)(self.cells.places(), self.offsets)
+
+    def hold(self, tick: Float[Array, ""], x: _State, held: _Held) -> _Held:
+        stays = jnp.all(jnp.abs(self.cells.position(x) - held - 0.5) <= 0.5 + self.hysteresis)
+        return jnp.where(stays, held, self.cells.place(x))
+
+    def rows(self, prepared: Table, t: _Time, x: _State, held: _Held) -> Table:
+        active = number(held, self.cells.counts)
+        return jax.tree.map(lambda rows: rows.at[active].get(mode="clip"), prepared)

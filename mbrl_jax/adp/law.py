@@ -17,6 +17,7 @@ from jaxtyping import Array, Float
 
 from .. import checks
 from ..engine.lanes import MOST_UNROLLED
+from ..engine.small import inverse_root
 from .bellman import Experience, Table
 from .gains import Gains
 
@@ -34,7 +35,7 @@ class Evidence(NamedTuple):
 
     descent: Float[Array, " L"]  # Σ ω δ / ρ
     cross: Float[Array, " L"] | None  # Σ G_σ Wa ω'Wc / 4ρ
-    shrinkage: Float[Array, "L L"] | None  # Γ (Σ ω ω' / ρ²) Γ
+    shrinkage: Float[Array, "L L"] | None  # Γ (Σ ω ω' / ρ²) Γ; with ρ for ρ² if "instant"
 
 
 class Law(eqx.Module):
@@ -49,14 +50,15 @@ class Law(eqx.Module):
         gamma_bound: How `gamma_max` acts. With "frobenius" or "spectral", Γ stops for ever once
             that norm passes it. With "smooth", β is multiplied by 1 - ‖Γ‖ / gamma_max, in the
             Frobenius norm, so that Γ stays bounded and can shrink again. With "constant", Γ
-            never changes.
+            never changes. With "instant" it does not either, and the critic takes Gauss-Newton
+            steps at the rate η_c2, with Γ as the covariance of a prior that its weights are zero.
         actor: "full" is (32). "follow" keeps only its first term, -η_a1 (Wa - Wc).
     """
 
     normalizer: Literal["gamma", "plain", "root", "cost"] = eqx.field(static=True, default="gamma")
     gamma_gains: bool = eqx.field(static=True, default=True)
     gamma_points: bool = eqx.field(static=True, default=False)
-    gamma_bound: Literal["frobenius", "spectral", "smooth", "constant"] = eqx.field(
+    gamma_bound: Literal["frobenius", "spectral", "smooth", "constant", "instant"] = eqx.field(
         static=True, default="frobenius"
     )
     actor: Literal["full", "follow"] = eqx.field(static=True, default="full")
@@ -65,13 +67,19 @@ class Law(eqx.Module):
         checks.one_of("normalizer", self.normalizer, ("gamma", "plain", "root", "cost"))
         checks.one_of("gamma_gains", self.gamma_gains, (True, False))
         checks.one_of("gamma_points", self.gamma_points, (True, False))
-        bounds = "frobenius", "spectral", "smooth", "constant"
+        bounds = "frobenius", "spectral", "smooth", "constant", "instant"
         checks.one_of("gamma_bound", self.gamma_bound, bounds)
         checks.one_of("actor", self.actor, ("full", "follow"))
 
     @property
     def gamma_flows(self) -> bool:
-        return self.gamma_bound != "constant"
+        return self.gamma_bound not in ("constant", "instant")
+
+    @property
+    def evidence_ranks(self) -> tuple[int | None, ...]:
+        """Of each sum in the `Evidence` from the points."""
+        has_matrix = self.gamma_bound == "instant" or self.gamma_points and self.gamma_flows
+        return 1, 1 if self.actor == "full" else None, 2 if has_matrix else None
 
     def evidence(
         self,
@@ -92,6 +100,9 @@ class Law(eqx.Module):
         if self.gamma_flows and (on_trajectory or self.gamma_points):
             direction = (omega @ gamma) * share[:, None]
             shrinkage = direction.T @ direction
+        elif self.gamma_bound == "instant" and not on_trajectory:
+            direction = omega @ gamma
+            shrinkage = (direction.T * share) @ direction
         return Evidence((error * share) @ omega, cross, shrinkage)
 
     def rates(
@@ -106,6 +117,10 @@ class Law(eqx.Module):
             return summed if others is None else summed + extrapolated / count * others
 
         critic_rate = -(gamma @ total("descent"))
+        if self.gamma_bound == "instant":
+            # With M the mean of ωω' / ρ, (Γ⁻¹ + M)⁻¹ = Γ (Γ + ΓMΓ)⁻¹ Γ.
+            curvature = gamma + (0 if elsewhere is None else elsewhere.shrinkage / count)  # pyright: ignore
+            critic_rate = gamma @ _solve_definite(curvature, critic_rate - gains.eta_c2 * critic)
         actor_rate = -gains.eta_a1 * (actor - critic)
         if self.actor == "full":
             actor_rate += total("cross") - gains.eta_a2 * actor
@@ -154,6 +169,13 @@ def _quadratic_forms(scale: Array, matrix: Array, rows: Float[Array, "N L"]) -> 
         inner = lambda i: sum(M[i, j] * r[j] for j in range(i + 1))
         return jnp.asarray(sum(r[i] * inner(i) for i in range(len(r))))
     return jnp.sum(rows * ((scale * rows) @ matrix), -1)  # Written so, XLA uses every core.
+
+
+def _solve_definite(matrix: Float[Array, "L L"], right: Float[Array, " L"]) -> Float[Array, " L"]:
+    if len(matrix) > MOST_UNROLLED:
+        return jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(matrix), right)
+    root = inverse_root(matrix)[0]
+    return (root @ right) @ root
 
 
 def _least_pivot(matrix: Float[Array, "L L"]) -> Float[Array, ""]:

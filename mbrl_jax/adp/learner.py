@@ -11,24 +11,28 @@ from jaxtyping import Array, ArrayLike, Float
 
 from .. import checks
 from ..approximators.approximator import AbstractApproximator
-from ..engine.function import Function
+from ..approximators.bases import refuse_too_many_features
+from ..engine.function import Function, as_function, pin
 from ..systems.problem import Problem, at_states, checked_problem
 from .bellman import Experience, simulate_experience, tabulate
 from .choices import Choices
-from .extrapolation import AbstractExtrapolation
+from .extrapolation import AbstractClocked, AbstractExtrapolation
 from .gains import Gains, checked_gain
 from .law import Law, Weights
+from .parts import Outer, Part, held_by
 
 _GAIN_NAMES = tuple(field.name for field in dataclasses.fields(Gains))
-_RANKS = dict.fromkeys(_GAIN_NAMES, 0) | {"critic": 1, "actor": 1, "gamma": 2, "points": 2}
+_OUTER = "staf_"
+_RANKS = {"critic": 1, "actor": 1, "gamma": 2, "points": 2, "key": 1}
 
 
 class Learner(eqx.Module):
-    """An actor-critic learner. Build one with `design`, or by hand with `regional`.
+    """An actor-critic learner. Build one with `design`, or by hand, as with `regional`.
 
     Attributes:
         choices: What `design` chose and measured, which printing the learner shows.
         weights: The critic Wc, the actor Wa and the gain matrix Γ, which are also attributes.
+        clock: What changes only now and then: the active segment, or the random points.
         age: How long it has learned for. A probe continues from this time.
     """
 
@@ -36,9 +40,11 @@ class Learner(eqx.Module):
     extrapolation: AbstractExtrapolation | None
     law: Law
     gains: Gains
+    outer: Outer | None
     probe: Function | None
     choices: Choices | None
     weights: Weights
+    clock: Float[Array, " H"] | None
     age: Float[Array, ""]
 
     @property
@@ -52,6 +58,26 @@ class Learner(eqx.Module):
     @property
     def gamma(self) -> Float[Array, "L L"]:
         return self.weights.gamma
+
+    @property
+    def rules(self) -> list[AbstractExtrapolation]:
+        return [part.extrapolation for part in (self, self.outer) if part and part.extrapolation]
+
+    @property
+    def clocked_rule(self) -> AbstractClocked | None:
+        return next((rule for rule in self.rules if isinstance(rule, AbstractClocked)), None)
+
+    @property
+    def gamma_flows(self) -> bool:
+        return any(part.law.gamma_flows for part in (self, self.outer) if part)
+
+    def parts(self, clock: Float[Array, " H"] | None) -> list[Part]:
+        approximator, index = self.approximator.at_points(held_by(clock))
+        parts = [Part(self.extrapolation, self.law, self.gains, approximator, index, index)]
+        if self.outer is not None:
+            settings = self.outer.extrapolation, self.outer.law, self.outer.gains
+            parts.append(Part(*settings, self.approximator, None, slice(index.stop, None)))
+        return parts
 
     def value(self, problem: Problem, x: ArrayLike) -> Float[Array, "*states"]:
         """The critic's estimate of the value, equation (22), at a state `x` (n,) or many."""
@@ -68,38 +94,84 @@ class Learner(eqx.Module):
 
     def frozen(self) -> "Learner":
         """A copy that neither learns nor probes: the baseline that shows what learning adds."""
-        stopped = self.replace(eta_c1=0, eta_c2=0, eta_a1=0, eta_a2=0, beta=0)
-        law = dataclasses.replace(self.law, gamma_gains=True)
-        return dataclasses.replace(stopped, law=law, probe=None)
+        rates = "eta_c1", "eta_c2", "eta_a1", "eta_a2", "beta"
+        stopped = self.replace(**{k: 0 for k in settings_of(self) if gain_name(k) in rates})
+        still = lambda law: dataclasses.replace(law, gamma_gains=True)
+        outer = stopped.outer and dataclasses.replace(stopped.outer, law=still(stopped.outer.law))
+        return dataclasses.replace(stopped, law=still(self.law), outer=outer, probe=None)
 
     def __repr__(self) -> str:
         leaves = jax.tree.leaves(self)
         if not all(map(eqx.is_array, leaves)) or any(map(checks.is_traced, leaves)):
             return super().__repr__()
         *batch, size = self.critic.shape
-        points = 0 if self.extrapolation is None else self.extrapolation.size
-        head = f"{batch[0]} learners" if batch else "Learner"
-        gains = [f"{name} = {x:.4g}" for name, x in vars(self.gains).items() if not x.ndim]
-        law = [f"{name}={x!r}" for name, x in vars(self.law).items() if x != getattr(Law(), name)]
-        lines = [
-            f"{head} with {size} weights and {points} extrapolation points",
-            f"  gains      {', '.join(gains)}",
-            f"  law        Law({', '.join(law)})",
-        ]
+        lines = [f"{f'{batch[0]} learners' if batch else 'Learner'} with {size} weights"]
+        if "points" in settings_of(self):
+            lines[0] += f" and {settings_of(self)['points'].shape[-2]} fixed extrapolation points"
+        for prefix, part in {"": self, "staf ": self.outer}.items():
+            if part:
+                gains = [f"{name} = {x:.4g}" for name, x in vars(part.gains).items() if not x.ndim]
+                law = [f"{k}={x!r}" for k, x in vars(part.law).items() if x != getattr(Law(), k)]
+                lines.append(f"  {prefix + 'gains':11}{', '.join(gains)}")
+                lines.append(f"  {prefix + 'law':11}Law({', '.join(law)})")
         return "\n".join(lines if self.choices is None else [*lines, str(self.choices)])
 
 
 def settings_of(learner: Learner) -> dict[str, Any]:
     """The leaves that `replace` and `sweep` can set, by name."""
-    gains = vars(learner.gains)
-    settings = {name: gains[name] for name in _GAIN_NAMES} | learner.weights._asdict()
-    points = getattr(learner.extrapolation, "points", None)
-    return settings if points is None else settings | {"points": points}
+    settings = {name: getattr(learner.gains, name) for name in _GAIN_NAMES}
+    if learner.outer is not None:
+        settings |= {_OUTER + name: getattr(learner.outer.gains, name) for name in _GAIN_NAMES}
+    of_rules = {k: getattr(x, k) for x in learner.rules for k in ("points", "key") if hasattr(x, k)}
+    return settings | learner.weights._asdict() | of_rules
+
+
+def gain_name(setting: str) -> str | None:
+    """The field of `Gains` that a setting is, in either part of a learner."""
+    name = setting.removeprefix(_OUTER)
+    return name if name in _GAIN_NAMES else None
+
+
+def assemble(
+    approximator: AbstractApproximator,
+    rule: AbstractExtrapolation | None,
+    law: Law,
+    gains: Gains,
+    probe: Any,
+    size: int,
+    critic: Any,
+    actor: Any,
+    gamma: Any,
+    held: np.ndarray | None = None,
+) -> Learner:
+    """A new learner with `size` features, from settings that the user gave."""
+    refuse_too_many_features(size)
+    initial = critic, critic if actor is None else actor, gamma
+    weights = map(checked_weights, Weights._fields, initial, [size] * 3)
+    return Learner(
+        approximator,
+        rule,
+        checks.instance("law", law, Law, "`Law(...)`"),
+        checks.instance("gains", gains, Gains, "`Gains(...)`"),
+        None,
+        None if probe is None else pin(as_function("probe", probe, takes="t"), 0),
+        None,
+        Weights(*map(jnp.asarray, weights)),
+        None if held is None else jnp.asarray(np.append(0.0, held)),
+        jnp.asarray(np.zeros(())),
+    )
+
+
+def extent(problem: Problem, learner: Learner) -> Float[Array, ""]:
+    """The largest deviation of a point that does not move."""
+    rule = learner.extrapolation
+    locations = None if rule is None else rule.locations(problem)
+    return jnp.zeros(()) if locations is None else jnp.abs(locations).max()
 
 
 def batched_settings(learner: Learner) -> list[str]:
     """The settings that have a batch axis, as in the `run.learner` of a sweep."""
-    return [name for name, leaf in settings_of(learner).items() if leaf.ndim > _RANKS[name]]
+    return [name for name, leaf in settings_of(learner).items() if leaf.ndim > _RANKS.get(name, 0)]
 
 
 def checked_setting(learner: Learner, name: str, value: Any, batch_rank: int = 0) -> checks.Numbers:
@@ -108,7 +180,10 @@ def checked_setting(learner: Learner, name: str, value: Any, batch_rank: int = 0
     checks.one_of("name", name, tuple(settings))
     if name in Weights._fields:
         return checked_weights(name, value, learner.critic.shape[-1], batch_rank)
-    array = checked_gain(name, value) if name in _GAIN_NAMES else checks.numbers(name, value)
+    if name == "key":
+        return checks.key_data(value, batch_rank)
+    gain = gain_name(name)
+    array = checked_gain(gain, value) if gain else checks.numbers(name, value)
     shape, expected = array.shape[batch_rank:], ()
     if name == "points":
         expected = (max(shape[0], 1) if shape else 1, settings[name].shape[-1])
@@ -158,7 +233,9 @@ def checked_weights(name: str, value: Any, size: int, batch_rank: int = 0) -> ch
 
 
 def check_state_size(learner: Learner, name: str, size: int) -> None:
-    points = getattr(learner.extrapolation, "points", None)
+    points = getattr(
+        learner.extrapolation, "points", getattr(learner.extrapolation, "offsets", None)
+    )
     if points is not None and points.shape[-1] != size:
         raise ValueError(
             f"A state in `{name}` must have {points.shape[-1]} entries, like each of the learner's "
@@ -176,7 +253,7 @@ def check_fit(learner: Learner, x: Float[Array, " n"]) -> None:
 def _value_at(problem: Problem, learner: Learner, x: Float[Array, " n"]) -> Float[Array, ""]:
     check_fit(learner, x)
     e = problem.deviation(x)
-    return learner.critic @ learner.approximator.features(e, e)
+    return learner.approximator.value(learner.critic, e, e)
 
 
 def _policy_at(problem: Problem, learner: Learner, x: Float[Array, " n"]) -> Float[Array, " m"]:

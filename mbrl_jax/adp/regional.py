@@ -9,12 +9,11 @@ import numpy as np
 
 from .. import checks
 from ..approximators.approximator import Regional
-from ..approximators.bases import refuse_too_many_features
 from ..engine.function import as_function, pin
 from .extrapolation import FixedPoints
 from .gains import Gains
-from .law import Law, Weights
-from .learner import Learner, checked_weights
+from .law import Law
+from .learner import Learner, assemble
 
 
 def regional(
@@ -41,9 +40,9 @@ def regional(
         law: The form of the laws. By default it is (30)-(32) as printed.
         probe: A function from the time to a signal (m,) that is added to the input.
     """
-    approximator = Regional(as_function("basis", basis))
     if points is None:
-        extrapolation, size = None, _size_of_weights(critic)
+        approximator = Regional(as_function("basis", basis))
+        rule, size = None, _size_of_weights(critic)
     else:
         points = checks.numbers("points", points)
         if points.ndim != 2 or not points.shape[1]:
@@ -51,23 +50,16 @@ def regional(
                 f"`points` must have shape (N, n), but has {points.shape}: give one state a row. "
                 "For a plant with one state, pass `points[:, None]`."
             )
-        extrapolation = FixedPoints(jnp.asarray(points)) if len(points) else None
-        origin = np.zeros(points.shape[1])
-        approximator = pin(approximator, len(origin))  # The weights belong to this very basis.
-        size = _features.eval_shape(approximator, origin).size
-    refuse_too_many_features(size)
-    initial = critic, critic if actor is None else actor, gamma
-    weights = map(checked_weights, Weights._fields, initial, [size] * 3)
-    return Learner(
-        approximator,
-        extrapolation,
-        checks.instance("law", Law() if law is None else law, Law, "`Law(...)`"),
-        checks.instance("gains", gains, Gains, "`Gains(...)`"),
-        None if probe is None else pin(as_function("probe", probe, takes="t"), 0),
-        None,
-        Weights(*map(jnp.asarray, weights)),
-        jnp.asarray(np.zeros(())),
-    )
+        rule = FixedPoints(jnp.asarray(points)) if len(points) else None
+        approximator, size = pinned_basis(basis, points.shape[1])
+    law = Law() if law is None else law
+    return assemble(approximator, rule, law, gains, probe, size, critic, actor, gamma)
+
+
+def pinned_basis(basis: Callable[..., Any], n: int) -> tuple[Regional, int]:
+    """The approximator and its size. It is pinned, since the weights belong to this very basis."""
+    approximator = pin(Regional(as_function("basis", basis)), n)
+    return approximator, _features.eval_shape(approximator, np.zeros(n)).size
 
 
 @jax.jit

@@ -10,17 +10,18 @@ from jaxtyping import ArrayLike, Float
 
 from .. import checks
 from ..adp.learner import Learner, single_learner
-from ..approximators.approximator import Regional
 from ..engine.context import refuse_tracing
-from ..engine.function import as_function, pin_on_host
-from ..planning.feedback import actor_loop
-from ..planning.optimum import best_arc
+from ..engine.function import pin_on_host
+from ..planning.feedback import actor_loop, regulator_loops
+from ..planning.optimum import best_arc, cheaper_detour, direct_arc
 from ..planning.trial import pace_for, trial
 from ..simulation.run import Run
 from ..simulation.simulate import simulate, sweep
 from ..systems.problem import Problem, checked_problem
-from ..systems.riccati import NoRegulator, growth_rate, regulator
+from ..systems.riccati import NoRegulator, growth_rate, regulator, regulator_near
+from .findings import is_offset
 from .region import region_of
+from .verdict import OFFSET
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,7 +31,7 @@ _MOST_STARTS = 1_024
 
 
 class Optimum(NamedTuple):
-    """The cheapest trajectory that was found from one state. Unless `ok`, all of it is NaN.
+    """A locally optimal trajectory from one state. Unless `ok`, all of it is NaN.
 
     Attributes:
         cost: Its cost over an unbounded horizon.
@@ -38,6 +39,7 @@ class Optimum(NamedTuple):
         x: Its states.
         u: Its inputs.
         ok: Whether the optimiser converged, and a finer integration left the cost unchanged.
+        detour: A cheaper `Optimum` that lets the plant go its own way first, if one was found.
     """
 
     cost: float
@@ -45,10 +47,11 @@ class Optimum(NamedTuple):
     x: Float[np.ndarray, "T n"]
     u: Float[np.ndarray, "T m"]
     ok: bool
+    detour: "Optimum | None"
 
 
 def optimum(problem: Problem, x0: ArrayLike) -> Optimum:
-    """The optimal trajectory from a state: the better of the local optima that two LQRs lead to.
+    """The optimal trajectory straight home from a state, and any detour that is cheaper still.
 
     Args:
         problem: The plant and the cost.
@@ -58,16 +61,17 @@ def optimum(problem: Problem, x0: ArrayLike) -> Optimum:
     x0 = np.atleast_1d(checks.numbers("x0", x0))
     checks.shaped("`x0`", x0.shape, (max(x0.size, 1),), "pass one state")
     with jax.enable_x64(True), np.errstate(all="ignore"):
-        unused = Regional(as_function("basis", lambda e: e[:1] ** 2))
-        problem, unused = pin_on_host((checked_problem(problem), unused), len(x0))
+        problem = pin_on_host(checked_problem(problem), len(x0))
         start = np.asarray(problem.deviation(x0))
-        units = np.full(len(x0), np.abs(start).max() or 1.0)
-        loop = actor_loop(problem, unused, np.zeros(1), len(x0))
-        lqr = regulator(problem, units)
-        guesses = [loop.with_regulator(lqr, linear=linear) for linear in (True, False)]
-        arc = best_arc(loop.problem, lqr.P, guesses, start, units, pace_for(lqr.poles))
-        x, u = map(np.asarray, (problem.state(arc.e), problem.input(arc.v)))
-    return Optimum(arc.cost, arc.t, x, u, arc.ok)
+        lqr, units = regulator_near(problem, start)
+        arc = direct_arc(problem, lqr, start, units)
+        detour = cheaper_detour(
+            regulator_loops(problem, lqr)[1], lqr, arc, units, pace_for(lqr.poles)
+        )
+        found = lambda arc, detour: Optimum(
+            arc.cost, arc.t, problem.state(arc.e), np.asarray(problem.input(arc.v)), arc.ok, detour
+        )
+        return found(arc, detour and found(detour, None))
 
 
 class Curve(NamedTuple):
@@ -82,10 +86,12 @@ class Comparison:
     Attributes:
         costs: By name, with one for each start of a batch. A cost is infinite where the state
             does not come home. The optimum is NaN where it was not found.
+        detour: The cost of a cheaper route than the direct optimum, or NaN if none was found.
         run: The run in which the learner learned.
     """
 
     costs: dict[str, Float[np.ndarray, "*batch"]]
+    detour: Float[np.ndarray, "*batch"]
     run: Run
     _curves: dict[str, Curve]  # From the first start.
 
@@ -122,6 +128,13 @@ class Comparison:
             elif np.isfinite(excess).all():
                 cells += [f"{x:z.2%}" for x in (np.mean(excess), np.max(excess))[: 1 + is_batch]]
             lines.append(f"{name:16}" + "".join(f"{cell:>13}" for cell in cells))
+        if not np.isnan(self.detour).all():
+            where = f"From {np.isfinite(self.detour).sum()} of the starts, a" if is_batch else "A"
+            saving = np.nanmax(1 - self.detour / self.costs["optimum"])
+            lines.append(
+                f"The optimum is the direct one. {where} detour saves {'up to ' * is_batch}"
+                f"{saving:.0%} of it: see `optimum(...).detour`."
+            )
         return "\n".join(lines)
 
 
@@ -132,7 +145,7 @@ def compare(
 
     The cost "while learning" is that of the run, and then of its final policy from where it ended.
     "LQR" is linear, and "LQR with g(x)" is greedy for the Riccati value. Both are left out if the
-    plant has no linearisation. All are run on the true `plant`, if there is one.
+    linearised plant cannot be stabilised. All are run on the true `plant`, if there is one.
 
     Args:
         problem: The plant and the cost.
@@ -150,31 +163,37 @@ def compare(
         )
     is_batch = starts.ndim > 1
     run = (sweep if is_batch else simulate)(problem, single_learner(learner), starts, t1, **options)
-    if abs(float(run.t.ravel()[-1]) / checks.positive("t1", t1) - 1) > 1e-6:
-        raise ValueError(f"`ts` must end at `t1`, {t1}, but ends at {run.t.ravel()[-1]}. Add `t1`.")
+    refuse_early_end(run, t1)
     with jax.enable_x64(True), np.errstate(all="ignore"):
         members = [run[i] for i in range(len(starts))] if is_batch else [run]
         members, learner = pin_on_host((members, learner), starts.shape[-1])
-        rows = [
-            _rivals(*pair, learner) for pair in zip(members, np.atleast_2d(starts), strict=True)
-        ]
+        rows = [_rivals(member, learner) for member in members]
     costs = {name: np.array([row[name][0] for row in rows]) for name in rows[0]}
     costs = costs if is_batch else {name: cost[0] for name, cost in costs.items()}
-    return Comparison(costs, run, {name: curve for name, (_, curve) in rows[0].items()})
+    return Comparison(
+        costs, costs.pop("detour"), run, {name: curve for name, (_, curve) in rows[0].items()}
+    )
 
 
-def _rivals(run: Run, x0: np.ndarray, initial: Learner) -> dict[str, tuple[float, Curve]]:
-    problem, start = run.problem, np.asarray(run.problem.deviation(x0))
-    units = region_of(problem, initial, x0[None]).units
+def refuse_early_end(run: Run, t1: ArrayLike) -> None:
+    if abs(float(run.t.ravel()[-1]) / checks.positive("t1", t1) - 1) > 1e-6:
+        raise ValueError(f"`ts` must end at `t1`, {t1}, but ends at {run.t.ravel()[-1]}. Add `t1`.")
+
+
+def _rivals(run: Run, initial: Learner) -> dict[str, tuple[float, Curve]]:
+    problem, x0 = run.problem, run.x0
+    start, units = problem.deviation(x0), region_of(problem, initial, x0[None]).units
     first = actor_loop(problem, initial.approximator, np.asarray(initial.actor), len(x0), run.plant)
     final = first.with_actor(np.asarray(run.learner.actor))
     loops = {"final policy": final, "initial, frozen": first}
-    truth, P = first.problem.on(run.plant), first.P
+    if is_offset(first, units):
+        raise ValueError(f"`compare` needs finite costs, but {OFFSET}. Compare `run.cost` instead.")
+    truth, exact = first.problem.on(run.plant), None
     try:
-        lqr = regulator(problem, units)
+        lqr = regulator(problem, units, smooth=False)
         loops["LQR"] = first.with_regulator(lqr, linear=True)
         loops["LQR with g(x)"] = first.with_regulator(lqr, linear=False)
-        P = lqr.P if run.plant is None else regulator(truth, units).P
+        exact = lqr if run.plant is None else regulator(truth, units, smooth=False)
     except NoRegulator:
         pass
 
@@ -194,5 +213,12 @@ def _rivals(run: Run, x0: np.ndarray, initial: Learner) -> dict[str, tuple[float
     rows |= {name: follow(name, start) for name in loops}
     pace = max(paces.values(), default=pace_for(np.array([-1 + 0j])))._replace(rtol=1e-4)
     guesses = [loops[name] for name in paces]
-    arc = best_arc(truth, P, guesses, start, units, pace._replace(steps=steps))
-    return rows | {"optimum": (arc.cost, Curve(arc.t, arc.paid))}
+    pace = pace._replace(steps=steps)
+    arc = best_arc(truth, first.P if exact is None else exact.P, guesses, start, units, pace)
+    detour = exact and steps and cheaper_detour(loops["LQR with g(x)"], exact, arc, units, pace)
+    nothing = Curve(np.zeros(0), np.zeros(0))
+    optima = {
+        "optimum": (arc.cost, Curve(arc.t, arc.paid)),
+        "detour": (detour.cost if detour else np.nan, nothing),
+    }
+    return rows | optima

@@ -6,13 +6,26 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
-from ..adp.bellman import Table, simulate_experience, tabulate
+from ..adp.bellman import Experience, simulate_experience, tabulate
 from ..adp.law import Weights
+from ..adp.parts import among, columns, held_by
 from ..engine.context import exact_products
-from ..simulation.closed_loop import split
+from ..simulation.closed_loop import Pieces, periods, split, ticked
 from ..simulation.run import Run
+
+_MOST_TIMES = 1_024
+WINDOWS = 4  # T in Assumption 4 is the length of the run over this.
+
+
+class Regressors(NamedTuple):
+    """Of one part of a learner, at one time. The first row is at the state, the rest at points."""
+
+    gamma: Float[Array, "L L"]
+    rows: Float[Array, "N+1 L"]  # ω / √ρ
+    errors: Float[Array, " N+1"]  # δ / √ρ
+    rho: Float[Array, " N+1"]
 
 
 class Spectra(NamedTuple):
@@ -23,103 +36,133 @@ class Spectra(NamedTuple):
     singular_values: Float[Array, "K L"]  # Of the regressors, with each feature at unit size.
 
 
-@jax.jit
-def spectra(run: Run) -> Spectra:
-    def measure(gamma: Array, own: Array, rows: Array) -> Spectra:
-        size = len(gamma)
-        root = jnp.linalg.qr(jnp.pad(rows, ((0, size), (0, 0))), mode="r")
+@jax.jit(static_argnums=1)
+def spectra(run: Run, part: int = 0) -> Spectra:
+    def measure(now: Regressors) -> Spectra:
+        root = jnp.linalg.qr(jnp.pad(now.rows[1:], ((0, len(now.gamma)), (0, 0))), mode="r")
         lengths = jnp.linalg.norm(root, axis=0)
         scaled = root / jnp.where(lengths > 0, lengths, 1.0)
         plain, balanced = jnp.linalg.svd(jnp.stack([root, scaled]), compute_uv=False)
-        bounds = jnp.linalg.eigvalsh(gamma)[np.array([0, -1])]
-        return Spectra(bounds, plain[-1] ** 2 / max(len(rows), 1), balanced)
+        bounds = jnp.linalg.eigvalsh(now.gamma)[np.array([0, -1])]
+        return Spectra(bounds, plain[-1] ** 2 / max(len(now.rows) - 1, 1), balanced)
 
-    return _at_snapshots(measure, run)
+    return _at_snapshots(measure, run, part)
 
 
 @jax.jit
 def step_to_rest(run: Run) -> Float[Array, " L"]:
     """From the final critic to where the points' term in (30) vanishes, with the actor held."""
-    learner, rule = run.learner, run.learner.extrapolation
-    assert rule is not None
-    e, weights = state_at(run, run._snapshots.y[-1])
     with exact_products():
-        fixed = rule.rows(run.problem, learner.approximator)
-        table = rule.table(fixed, run.problem, learner.approximator, learner.age, e)
-        rows, errors = _normalised(run, table, weights, on_trajectory=False)
-        lengths = jnp.linalg.norm(rows, axis=0) + 1e-300
-        return -jnp.linalg.lstsq(rows / lengths, errors, rcond=1e-6)[0] / lengths
+        last = state_at(run, run._snapshots.y[-1])
+        _, rows, errors, _ = _regressors(run, 0, _prepared(run, 0), run.status.time, last)
+        lengths = jnp.linalg.norm(rows[1:], axis=0) + 1e-300
+        step = -jnp.linalg.lstsq(rows[1:] / lengths, errors[1:], rcond=1e-6)[0] / lengths
+    index = run.learner.parts(last.clock)[0].learns
+    return step if index is None else jnp.zeros_like(run.learner.critic).at[index].set(step)
 
 
-def critic_rate(run: Run) -> Float[Array, ""]:
-    """The fastest rate in the critic's law (30) over the run, by power iteration."""
-    gains = run.learner.gains
+def critic_rate(run: Run, part: int = 0) -> Float[Array, ""]:
+    """The fastest rate in a critic's law over the run, by power iteration."""
+    _, law, gains, *_ = run.learner.parts(run.learner.clock)[part]
+    if law.gamma_bound == "instant":
+        return gains.eta_c2
 
-    def measure(gamma: Array, own: Array, rows: Array) -> Array:
+    def measure(now: Regressors) -> Array:
+        count = len(now.rows) - 1
+        k = jnp.append(gains.eta_c1, jnp.full(count, gains.eta_c2 / max(count, 1)))
+
         def multiply(v: Array, _: None) -> tuple[Array, Array]:
-            others = (rows @ v) @ rows / max(len(rows), 1)
-            v = gamma @ (gains.eta_c1 * (own @ v) * own + gains.eta_c2 * others)
+            v = now.gamma @ ((k * (now.rows @ v)) @ now.rows)
             length = jnp.linalg.norm(v)
             return v / jnp.where(length > 0, length, 1.0), length
 
-        return jax.lax.scan(multiply, jnp.cos(np.arange(len(gamma)) + 1.0), length=12)[1][-1]
+        return jax.lax.scan(multiply, jnp.cos(np.arange(len(now.gamma)) + 1.0), length=12)[1][-1]
 
-    return _at_snapshots(measure, run).max()
+    return _at_snapshots(measure, run, part).max()
 
 
 @jax.jit
 def trajectory_information(run: Run) -> Float[Array, ""]:
     """The least eigenvalue of η_c1 ∫ √Γ ωω' √Γ / ρ dt: how many e-folds of error it could undo."""
-    snapshots = run._snapshots
-    gammas = jax.vmap(lambda y: state_at(run, y)[1].gamma)(snapshots.y)
-    sizes, axes = jnp.linalg.eigh(gammas)
-    roots = (axes * jnp.sqrt(jnp.maximum(sizes, 0))[:, None]) @ axes.mT
 
-    def row(saved: tuple[Array, ...]) -> Array:
-        t, e, critic, actor = saved
-        i = jnp.maximum(jnp.sum(snapshots.time <= t) - 1, 0)
-        return roots[i] @ _own_regressor(run, e, Weights(critic, actor, gammas[i]))
+    def row(now: Regressors) -> Array:
+        sizes, axes = jnp.linalg.eigh(now.gamma)
+        return axes @ (jnp.sqrt(jnp.maximum(sizes, 0)) * (now.rows[0] @ axes))
 
+    spans, rows = _at_saved_times(row, run, 0)
     with exact_products():
-        rows = jax.lax.map(row, (run.t, run.problem.deviation(run.x), run.critic, run.actor))
-        spans = jnp.diff(run.t, prepend=run.t[0])
         return run.learner.gains.eta_c1 * jnp.linalg.eigvalsh((rows.T * spans) @ rows)[0]
 
 
-def state_at(run: Run, y: Float[Any, " S"]) -> tuple[Any, Weights]:
-    """The deviation and the weights in one snapshot."""
-    e, _, weights = split(y, run.x.shape[-1], run.critic.shape[-1], run.learner)
-    return e, weights
+@jax.jit(static_argnums=1)
+def persistence(run: Run, part: int) -> tuple[Float[Array, " 3"], Float[Array, ""]]:
+    """The constants of Assumption 4, and the least eigenvalue of all its sums at unit diagonal."""
+
+    def grams(now: Regressors) -> Array:
+        rows = now.rows / jnp.sqrt(now.rho)[:, None]
+        return jnp.stack(
+            [jnp.outer(rows[0], rows[0]), rows[1:].T @ rows[1:] / max(len(rows) - 1, 1)]
+        )
+
+    spans, each = _at_saved_times(grams, run, part)
+    totals, t = jnp.cumsum(each * spans[:, None, None, None], 0), jnp.cumsum(spans)
+    edges = jnp.searchsorted(t, t[-1] * np.linspace(0, 1, 4 * WINDOWS + 1)).clip(max=len(t) - 1)
+    least = lambda matrices: jnp.maximum(jnp.linalg.eigvalsh(matrices)[..., 0].min(0), 0)
+    c1, c3 = least(totals[edges[4:]] - totals[edges[:-4]])
+    whole = totals[-1].sum(0)
+    scale = jax.lax.rsqrt(jnp.diag(whole) + 1e-300)
+    return jnp.stack([c1, least(each[:, 1]), c3]), least((scale * whole * scale[:, None])[None])
 
 
-def _at_snapshots(measure: Callable[[Array, Array, Array], Any], run: Run) -> Any:
-    """`measure` of Γ, the regressor at the state (L,), and those at the points (N, L)."""
-    problem, learner, rule = run.problem, run.learner, run.learner.extrapolation
-    started = learner.age - run.status.time
+def state_at(run: Run, y: Float[Any, " S"]) -> Pieces:
+    """What one snapshot holds."""
+    return split(y, run.x.shape[-1], run.critic.shape[-1], run.learner)
 
-    def at(snapshot: Any) -> Any:
-        e, weights = state_at(run, snapshot.y)
-        rows = jnp.zeros((0, len(weights.critic)))
-        if rule is not None:
-            table = rule.table(fixed, problem, learner.approximator, started + snapshot.time, e)
-            rows = _normalised(run, table, weights, on_trajectory=False)[0]
-        return measure(weights.gamma, _own_regressor(run, e, weights), rows)
 
+def _at_snapshots(measure: Callable[[Regressors], Any], run: Run, part: int) -> Any:
     with exact_products():
-        fixed = None if rule is None else rule.rows(problem, learner.approximator)
+        prepared = _prepared(run, part)
+        at = lambda now: measure(_regressors(run, part, prepared, now.time, state_at(run, now.y)))
         return jax.lax.map(at, run._snapshots)
 
 
-def _own_regressor(run: Run, e: Float[Array, " n"], weights: Weights) -> Float[Array, " L"]:
-    table = tabulate(run.problem, run.learner.approximator, e[None], e)
-    return _normalised(run, table, weights, on_trajectory=True)[0][0]
+def _at_saved_times(measure: Callable[[Regressors], Any], run: Run, part: int) -> tuple[Array, Any]:
+    """The time since the one before, and the measure. Γ is that of the latest snapshot."""
+    signals = run.t, run.problem.deviation(run.x), run.critic, run.actor
+    signals = tuple(x[:: -(-len(run.t) // _MOST_TIMES)] for x in signals)
+
+    def at(saved: tuple[Array, ...]) -> Any:
+        t, e, critic, actor = saved
+        latest = jnp.maximum(jnp.sum(run._snapshots.time <= t) - 1, 0)
+        _, cost, weights, clock = state_at(run, run._snapshots.y[latest])
+        if clock is not None:
+            clock = ticked(run.learner, periods(run.learner, t - run.status.time), e, clock)
+        now = Pieces(e, cost, Weights(critic, actor, weights.gamma), clock)
+        return measure(_regressors(run, part, prepared, t, now))
+
+    with exact_products():
+        prepared = _prepared(run, part)
+        return jnp.diff(signals[0], prepend=run.t[0]), jax.lax.map(at, signals)
 
 
-def _normalised(
-    run: Run, table: Table, weights: Weights, *, on_trajectory: bool
-) -> tuple[Float[Array, "N L"], Float[Array, " N"]]:
-    """ω / √ρ and δ / √ρ."""
-    R_inverse, learner = run.problem.inverse_input_weight(run.x.shape[-1]), run.learner
-    experience = simulate_experience(table, R_inverse, weights.critic, weights.actor)
-    rho = learner.law.rho(learner.gains.nu, weights.gamma, experience, on_trajectory=on_trajectory)
-    return experience.omega / jnp.sqrt(rho)[:, None], experience.error / jnp.sqrt(rho)
+def _prepared(run: Run, part: int) -> PyTree:
+    rule = run.learner.parts(run.learner.clock)[part].rule
+    return rule and rule.prepare(run.problem, run.learner.approximator)
+
+
+def _regressors(run: Run, index: int, prepared: PyTree, t: Array, now: Pieces) -> Regressors:
+    problem, learner, (e, _, weights, clock) = run.problem, run.learner, now
+    part, R_inverse = learner.parts(clock)[index], problem.inverse_input_weight(len(e))
+    gamma = among(weights, part.learns).gamma
+
+    def normalised(experience: Experience, on_trajectory: bool) -> tuple[Array, ...]:
+        rho = part.law.rho(part.gains.nu, gamma, experience, on_trajectory=on_trajectory)
+        return experience.omega / jnp.sqrt(rho)[:, None], experience.error / jnp.sqrt(rho), rho
+
+    table = tabulate(problem, learner.approximator, e[None], e)
+    here = simulate_experience(table, R_inverse, weights.critic, weights.actor)
+    sets = [normalised(columns(table, here, part.learns)[1], True)]
+    if part.rule is not None:
+        rows = part.rule.rows(prepared, learner.age - run.status.time + t, e, held_by(clock))
+        sets.append(normalised(part.experience(problem, R_inverse, rows, e, weights)[1], False))
+    return Regressors(gamma, *map(jnp.concatenate, zip(*sets, strict=True)))

@@ -10,8 +10,9 @@ from jaxtyping import Bool, Complex, Float, Int
 
 from .. import checks
 from ..adp.learner import checked_weights
+from ..adp.staf import following_part
 from ..engine.context import on_every_core, refuse_tracing
-from ..engine.function import pin_on_host
+from ..engine.function import as_function, pin_on_host
 from ..simulation.run import Run
 from ..systems.box import checked_box
 from ..systems.riccati import growth_rate
@@ -41,10 +42,14 @@ class Report:
         regulated: The share of starts in the box that the final policy brings home.
         excess: The estimated share of the final policy's cost that the optimum would save.
         critic_error: The mean relative gap between the critic and that cost.
+        run_excess: With a state-following part: the share of the run's cost that the optimum saves.
         box: The corners of the region that was judged.
         time_outside: The share of the run that the state spent outside it.
         lyapunov: V_L in (44), given `ideal`.
         margins: Left less right in the conditions (42) on the actor, the critic and Q, likewise.
+        persistence: With a state-following part: c1, c2 and c3 of Assumption 4.
+        gamma_limits: Likewise, the bounds on its Γ that Lemma 1 gives.
+        staf_margins: Left less right in the conditions (57) and (58), given `ideal`.
     """
 
     converged: Bool[np.ndarray, "*batch"]
@@ -60,10 +65,14 @@ class Report:
     regulated: Float[np.ndarray, "*batch"]
     excess: Float[np.ndarray, "*batch"]
     critic_error: Float[np.ndarray, "*batch"]
+    run_excess: Float[np.ndarray, "*batch"]
     box: Float[np.ndarray, "*batch 2 n"]
     time_outside: Float[np.ndarray, "*batch"]
     lyapunov: Float[np.ndarray, "*batch K"]
     margins: Float[np.ndarray, "*batch 3"]
+    persistence: Float[np.ndarray, "*batch 3"]
+    gamma_limits: Float[np.ndarray, "*batch 2"]
+    staf_margins: Float[np.ndarray, "*batch 2"]
     _features: Any
 
     def __getitem__(self, index: int) -> "Report":
@@ -87,7 +96,17 @@ def report(run: Run, box: Any, tolerance: Any, ideal: Any) -> Report:
     refuse_tracing("report")
     tolerance = checks.positive("tolerance", tolerance)
     n, size = run.x.shape[-1], run.critic.shape[-1]
-    ideal = None if ideal is None else np.asarray(checked_weights("ideal", ideal, size))
+    if ideal is not None:
+        if run.learner.outer is not None or callable(ideal) != (following_part(run.learner) == 0):
+            raise TypeError(
+                "`ideal` must be weights for a regional or sparse learner, and the value as a "
+                "function for a state-following one. No theorem here covers a blend."
+            )
+        ideal = (
+            as_function("ideal", ideal)
+            if callable(ideal)
+            else np.asarray(checked_weights("ideal", ideal, size))
+        )
     resolution = 1e-11 if run.x.dtype == np.float64 else 5e-7
     if run.t.ndim > 2:
         raise ValueError(
@@ -100,12 +119,14 @@ def report(run: Run, box: Any, tolerance: Any, ideal: Any) -> Report:
             member, found = pin_on_host(member, n), nothing_found(member)
             region = None if box is None else checked_box(member.problem, box, n)
             if member.ok:
-                region = region or region_of(member.problem, member.learner, np.asarray(member.x))
+                region = region or region_of(
+                    member.problem, member.learner, np.vstack([member.x0, member.x])
+                )
                 found = examine(member, region, ideal, resolution)
             return _report_of(member, found, tolerance)
 
     with jax.enable_x64(True):
-        run = jax.tree.map(np.asarray, run)
+        run, ideal = jax.tree.map(np.asarray, run), pin_on_host(ideal, n)
         if run.t.ndim == 1:
             return judge(run)
         judge(run[np.argmax(run.ok)])  # This compiles, so that the threads need not.
@@ -123,7 +144,7 @@ def _report_of(run: Run, found: Findings, tolerance: float) -> Report:
         "positive": np.bool_(found.negative_share == 0),
         "stable": growth_rate(found.poles) < 0,
     }
-    return Report(**shown, **derived, _features=len(run.learner.critic))
+    return Report(**shown, **derived, _features=found.active)
 
 
 def _evidence(report: Report) -> dict[str, str]:
@@ -139,13 +160,24 @@ def _evidence(report: Report) -> dict[str, str]:
         "Bellman error": f"{error:.2%} of the running cost; the median of {NEW_POINTS} new points",
         "value": "positive at all of them" if report.positive else "negative at some of them",
         "linearised": f"{verdict}; real parts of the poles {span(np.real(report.poles))}",
-        "box": f"{sides}; outside it for {report.time_outside:.1%} of the time",
+        "box": sides,
     }
+    if not np.isnan(report.time_outside):
+        rows["box"] += f"; outside it for {report.time_outside:.1%} of the time"
+    if not np.isnan(report.persistence).all():
+        constants = ", ".join(f"c{i} {c:.3g}" for i, c in enumerate(report.persistence, 1))
+        rows["Assumption 4"] = f"{constants}, with T a quarter of the run"
+    if not np.isnan(report.gamma_limits).all():
+        rows["Lemma 1"] = f"bounds the kernels' Γ from {span(report.gamma_limits)}"
+    if not np.isnan(report.staf_margins).all():
+        rows["margins"] = "(57) {:.3g}, (58) {:.3g}".format(*report.staf_margins)
+    if not np.isnan(report.run_excess):
+        rows["run"] = f"the direct optimum would have saved {report.run_excess:z.2%} of its cost"
     if not np.isnan(report.regulated):
         count = trial_count(len(report.poles))
         rows["final policy"] = f"regulates {report.regulated * count:.0f} of {count} starts"
     if not np.isnan(report.excess):
-        rows["final policy"] += f", an estimated {report.excess:.2%} above the optimal cost"
+        rows["final policy"] += f", an estimated {report.excess:.2%} above a local optimum"
         rows["critic"] = f"within {report.critic_error:.2%} of that policy's cost, on average"
     if not np.isnan(report.lyapunov).all():
         actor, critic, Q = report.margins

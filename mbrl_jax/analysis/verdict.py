@@ -2,15 +2,24 @@
 
 import numpy as np
 
+from ..adp.blended import regional_part
+from ..adp.staf import following_part
 from ..simulation.run import Run
 from ..simulation.status import EXPLANATIONS, Outcome
 from ..systems.riccati import growth_rate
-from .findings import Findings
+from .findings import LEAST_TIMES, Findings
 
 # A critic at rest is the best that its basis allows, and may be this much further off, since an
 # error in it costs the policy only about its square.
-_AT_REST, _SLACK = 0.005, 4
+_AT_REST, _CRITIC_SLACK = 0.005, 4
+_ONE_START_SLACK = 3  # One start, or one run with its learning, may be this far over the mean.
+_LEAST_RICHNESS = 1e-14
 _RESTART = "Start from an actor that stabilises the plant, as `design` does."
+_UNEXCITED = "Learning was not excited"
+OFFSET = (
+    "the true `plant` moves at the set-point under the model's trim, so the state settles "
+    "elsewhere and the cost grows for ever"
+)
 
 
 def faults(run: Run, found: Findings, tolerance: float) -> list[str]:
@@ -18,57 +27,101 @@ def faults(run: Run, found: Findings, tolerance: float) -> list[str]:
     if not run.ok:
         reason, remedy = EXPLANATIONS[Outcome(int(run.status.code))]
         return [_fault("The run failed", f"{reason} at t = {run.status.time:.4g}", remedy)]
-    unexcited = _lack_of_excitation(run, found)
-    return [fault for fault in (*_wrongs(run, found, tolerance), unexcited) if fault]
+    if found.is_offset:
+        return [_fault("There is an offset", OFFSET, "Correct the model.")]
+    listed = []
+    if regional_part(run.learner) is not None:
+        listed += [*_of_policy(run, found, tolerance), _lack_of_excitation(run, found)]
+    if following_part(run.learner) is not None:
+        listed.append(_of_run(found, tolerance))
+    if following_part(run.learner) == 0:
+        listed.append(_lack_of_richness(run, found))
+    return [fault for fault in listed if fault]
+
+
+def _is_off(run: Run, found: Findings) -> str | None:
+    gains = run.learner.gains
+    if gains.eta_c1 == gains.eta_c2 == 0 or not found.gamma_bounds[-1, 1] > 0:
+        return _fault("Learning was off", "the critic's gains or Γ are zero", "Make them positive.")
+    return None
+
+
+def _too_few_times(run: Run) -> str | None:
+    if len(run.t) >= LEAST_TIMES:
+        return None
+    detail = f"it depends on the trajectory, which was saved only {len(run.t)} times"
+    return _fault("Excitation is unknown", detail, "Leave out `ts`.")
 
 
 def _lack_of_excitation(run: Run, found: Findings) -> str | None:
-    kind, learner, size = "Learning was not excited", run.learner, len(run.learner.critic)
-    if learner.gains.eta_c1 == learner.gains.eta_c2 == 0 or not found.gamma_bounds[-1, 1] > 0:
-        return _fault("Learning was off", "the critic's gains or Γ are zero", "Make them positive.")
-    if np.isnan(found.information) or found.information >= 1:
-        return None
-    if learner.extrapolation is None or learner.gains.eta_c2 == 0:
-        detail = "it had only the trajectory, whose saved states did not excite every feature"
-        return _fault(kind, detail, "Use `points` with `eta_c2` > 0, or a stronger `probe`.")
+    if (off := _is_off(run, found)) or np.isnan(found.information) or found.information >= 1:
+        return off
+    if run.learner.extrapolation is None or run.learner.gains.eta_c2 == 0:
+        detail = "it had only the trajectory, which did not excite every feature"
+        remedy = "Use `points` with `eta_c2` > 0, or a stronger `probe`."
+        return _too_few_times(run) or _fault(_UNEXCITED, detail, remedy)
     return _fault(
-        kind,
-        f"the regressors at the points have rank {found.rank[-1]} of {size}, which breaks (35)",
+        _UNEXCITED,
+        f"the points' regressors have rank {found.rank[-1]} of {found.active}, which breaks (35)",
         "Spread several `points` a feature over the box, and drop features that repeat others.",
     )
 
 
-def _wrongs(run: Run, found: Findings, tolerance: float) -> list[str]:
-    wrongs = []
+def _lack_of_richness(run: Run, found: Findings) -> str | None:
+    if (off := _is_off(run, found)) or found.richness > _LEAST_RICHNESS:
+        return off
+    detail = "over the whole run, some mix of the kernels had no effect, which breaks Assumption 4"
+    remedy = "Spread the centres and the `points` more widely, and start away from the set-point."
+    return _too_few_times(run) or _fault(_UNEXCITED, detail, remedy)
+
+
+def _of_run(found: Findings, tolerance: float) -> str | None:
+    if np.isnan(found.run_excess):
+        detail = "no optimum was found from its start to hold it against"
+        return _fault("The run could not be judged", detail, "See what `optimum` says there.")
+    if not found.comes_home:
+        detail = "much of its cost was still to pay at the end"
+        return _fault("The state is not home", detail, "Run for longer, or let `design` choose.")
+    if found.run_excess > _ONE_START_SLACK * tolerance:
+        detail = f"the optimum from its start would have saved {found.run_excess:.1%} of its cost"
+        remedy = 'Use `design(..., method="staf")` with a box that holds `x0`, or `tune` the gains.'
+        return _fault("The run was far from optimal", detail, remedy)
+    return None
+
+
+def _of_policy(run: Run, found: Findings, tolerance: float) -> list[str]:
+    wrongs, is_stable, refit = [], growth_rate(found.poles) < 0, _refit(run, found)
     if found.negative_share > 0:
         detail = f"the critic is below zero in {found.negative_share:.0%} of the box"
-        remedy = (
-            "It has settled on a wrong root of the Bellman equation, or on no root. " + _RESTART
-        )
-        fits_badly = growth_rate(found.poles) < 0 and found.negative_share < 0.25
-        wrongs.append(
-            _fault("The value is negative", detail, _fit(run, found) if fits_badly else remedy)
-        )
-    if not growth_rate(found.poles) < 0:
+        remedy = f"It is at a wrong root of the Bellman equation, or at no root. {_RESTART}"
+        fits_badly = is_stable and found.negative_share < 0.25
+        wrongs.append(_fault("The value is negative", detail, refit if fits_badly else remedy))
+    if not is_stable:
         detail = f"linearised at the set-point, it has a pole at {growth_rate(found.poles):+.3g}"
         return [*wrongs, _fault("The loop is unstable", detail, _RESTART)]
     if found.regulated < 1:
         detail = f"it fails from {1 - found.regulated:.0%} of the starts tried in the box"
-        remedy = f"{_fit(run, found)} Or pass a smaller `box`."
+        remedy = f"{refit} Or pass a smaller `box`."
         return [*wrongs, _fault("The final policy does not regulate", detail, remedy)]
-    if not found.comes_home:
-        detail = "the final policy does not bring it home from where the run ended"
-        wrongs.append(_fault("The state is lost", detail, "Design for a box that holds `x0`."))
+
+    widen = "Cover `x0` with the `points`, or `design` for a box that holds it."
     if not found.excess <= tolerance:
         detail = f"an estimated {found.excess:.1%} of its cost could be saved"
-        wrongs.append(_fault("The final policy is not optimal", detail, _fit(run, found)))
-    elif not found.critic_error <= tolerance * (_SLACK if found.unrest <= _AT_REST else 1):
+        wrongs.append(_fault("The final policy is not optimal", detail, refit))
+    elif not found.critic_error <= tolerance * (_CRITIC_SLACK if found.unrest <= _AT_REST else 1):
         detail = f"it misses the final policy's cost by {found.critic_error:.1%}"
-        wrongs.append(_fault("The critic is wrong", detail, _fit(run, found)))
+        wrongs.append(_fault("The critic is wrong", detail, refit))
+    elif found.start_excess > _ONE_START_SLACK * tolerance:
+        detail = f"an estimated {min(found.start_excess, 1):.0%} of its cost could be saved there"
+        detail = detail if np.isfinite(found.start_excess) else "it does not regulate from there"
+        wrongs.append(_fault("The final policy is poor from the run's own start", detail, widen))
+    if not found.comes_home and following_part(run.learner) is None:
+        detail = "the final policy does not bring it home from where the run ended"
+        wrongs.append(_fault("The state is lost", detail, widen))
     return wrongs
 
 
-def _fit(run: Run, found: Findings) -> str:
+def _refit(run: Run, found: Findings) -> str:
     """The likeliest remedy for weights that are stable but wrong."""
     if found.unrest > _AT_REST:
         return "The critic had not come to rest: run for longer, or raise its gains or `gamma`."

@@ -1,12 +1,16 @@
 """The features σ in V(y) = W'σ(y), equation (21)."""
 
 import abc
+from typing import Any
 
 import equinox as eqx
 import jax
 from jaxtyping import Array, Float
 
 from ..engine.function import Function
+
+# Some of the weights: a slice, an array of positions, or None for all.
+Index = Any
 
 
 class AbstractApproximator(eqx.Module):
@@ -19,6 +23,20 @@ class AbstractApproximator(eqx.Module):
     def gradient(self, y: Float[Array, " n"], x: Float[Array, " n"]) -> Float[Array, "L n"]:
         """σ′(y), with `x` held."""
         return jax.jacfwd(self.features)(y, x)
+
+    def base(self, y: Float[Array, " n"]) -> Float[Array, ""] | None:
+        """A part of the value that has no weight, if there is one."""
+        return None
+
+    def value(
+        self, weights: Float[Any, " L"], y: Float[Array, " n"], x: Float[Array, " n"]
+    ) -> Float[Array, ""]:
+        base, weighted = self.base(y), self.features(y, x) @ weights
+        return weighted if base is None else base + weighted
+
+    def at_points(self, held: Float[Array, " H"] | None) -> tuple["AbstractApproximator", Index]:
+        """All that the extrapolation points need of this one, and whose weights that has."""
+        return self, None
 
 
 class Regional(AbstractApproximator):

@@ -43,7 +43,7 @@ class Monomials(eqx.Module):
     powers: tuple[tuple[int, ...], ...] | None = eqx.field(static=True)
 
     def __init__(self, degree: int = 2, scale: ArrayLike = 1.0, *, powers: Any = None):
-        self.scale = _lengths("scale", scale)
+        self.scale = lengths("scale", scale)
         self.powers = None if powers is None else _checked_powers(powers)
         degree = checks.count("degree", degree, least=2)
         self.degree = degree if self.powers is None else max(map(sum, self.powers))
@@ -56,7 +56,7 @@ class Monomials(eqx.Module):
         return [term for degree in range(2, self.degree + 1) for term in terms_of(degree, n)]
 
     def __call__(self, x: Float[Array, " n"]) -> Float[Array, " L"]:
-        scaled, terms = _in_units("scale", jnp.asarray(x), self.scale), self.terms(len(x))
+        scaled, terms = in_units("scale", jnp.asarray(x), self.scale), self.terms(len(x))
         # Each monomial is one of the degree below, times an entry of the state.
         position: dict[Term, int] = {(i,): i for i in range(len(x))}
         lower, blocks, order = scaled, [], []
@@ -109,21 +109,21 @@ class RadialBasis(eqx.Module):
         self.centers = jnp.asarray(checks.numbers("centers", centers))
         if self.centers.ndim != 2:
             raise ValueError(f"`centers` must have shape (L, n), but has {self.centers.shape}.")
-        self.width = _lengths("width", width)
+        self.width = lengths("width", width)
 
     def __call__(self, x: Float[Array, " n"]) -> Float[Array, " L"]:
         checks.shaped("each of `centers`", self.centers.shape[1:], (len(x),), "it is a state")
-        y = _in_units("width", jnp.asarray(x), self.width)
+        y = in_units("width", jnp.asarray(x), self.width)
         centers = self.centers / self.width
         at_origin = jnp.exp(-0.5 * jnp.sum(centers**2, -1))
         return jnp.exp(-0.5 * jnp.sum((y - centers) ** 2, -1)) - at_origin * (1 + centers @ y)
 
 
-def _lengths(name: str, value: ArrayLike) -> Array:
+def lengths(name: str, value: ArrayLike) -> Array:
     return jnp.asarray(checks.signed(name, checks.numbers(name, value), positive=True))
 
 
-def _in_units(name: str, x: Float[Array, " n"], lengths: Array) -> Float[Array, " n"]:
-    if lengths.ndim:
-        checks.shaped(f"`{name}`", lengths.shape, x.shape, "give one for each entry of the state")
-    return x * (1 / lengths)
+def in_units(name: str, x: Float[Array, " n"], units: Array) -> Float[Array, " n"]:
+    if units.ndim:
+        checks.shaped(f"`{name}`", units.shape, x.shape, "give one for each entry of the state")
+    return x * (1 / units)

@@ -26,10 +26,7 @@ def grid(
         count: Points along each axis: one number, or one for each axis. A lone point is central.
     """
     low, high = box_corners(lower, upper)
-    counts = [checks.count("count", k) for k in np.ravel(count).tolist()]
-    counts = counts * len(low) if np.ndim(count) == 0 else counts
-    checks.shaped("`count`", (len(counts),), low.shape, "give one for each axis")
-    _refuse_too_many(math.prod(counts))
+    counts = counts_per_axis(count, len(low))
     axes = [np.linspace(0, 1, k) if k > 1 else [0.5] for k in counts]
     unit = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(low))
     return jnp.asarray(low * (1 - unit) + high * unit)
@@ -52,7 +49,7 @@ def sobol(
     """
     low, high = box_corners(lower, upper)
     count = checks.count("count", count)
-    _refuse_too_many(count)
+    refuse_too_many("count", count)
     unit = unit_sobol(len(low), count, 0)
     if key is not None:
         unit = (unit + jax.random.uniform(key, low.shape)) % 1
@@ -65,6 +62,14 @@ def unit_sobol(n: int, count: int, rng: int | np.random.Generator) -> Float[np.n
     return qmc.Sobol(n, rng=rng).random_base2((count - 1).bit_length())[:count]
 
 
+def counts_per_axis(count: int | Sequence[int], n: int) -> tuple[int, ...]:
+    counts = [checks.count("count", k) for k in np.ravel(count).tolist()]
+    counts = counts * n if np.ndim(count) == 0 else counts
+    checks.shaped("`count`", (len(counts),), (n,), "give one for each axis")
+    refuse_too_many("count", math.prod(counts))
+    return tuple(counts)
+
+
 def box_corners(lower: object, upper: object) -> tuple[checks.Numbers, checks.Numbers]:
     low, high = checks.numbers("lower", lower), checks.numbers("upper", upper)
     low, high = (x if x.ndim else x[None] for x in (low, high))
@@ -75,9 +80,9 @@ def box_corners(lower: object, upper: object) -> tuple[checks.Numbers, checks.Nu
     return low, high
 
 
-def _refuse_too_many(count: int) -> None:
+def refuse_too_many(name: str, count: int) -> None:
     if count > MOST_POINTS:
         raise ValueError(
-            f"`count` asks for {count:,} points, and the limit is {MOST_POINTS:,}. "
+            f"`{name}` asks for {count:,} points, and the limit is {MOST_POINTS:,}. "
             "About eight `sobol` points for each feature are enough."
         )

@@ -46,6 +46,11 @@ class Function:
             self.parameters, self.captured, *(jnp.asarray(x, float) for x in arguments)
         )
 
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """Once pinned."""
+        return self.code.jaxpr.outvars[0].aval.shape
+
     def reads(self, letter: str) -> bool:
         """Whether this function, once pinned, uses that argument at all."""
         jaxpr = self.code.jaxpr

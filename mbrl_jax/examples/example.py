@@ -28,9 +28,12 @@ class Benchmark(NamedTuple):
     t1: float
     optimal_costs: tuple[float, ...]
 
-    def demonstrate(self) -> Demonstration:
-        learner = design(self.problem, self.box)
-        return show(compare(self.problem, learner, self.starts[2], self.t1), str(learner))
+    def demonstrate(self, method: str = "regional") -> Demonstration:
+        learner, x0 = (
+            design(self.problem, self.box, method=method),
+            self.starts[len(self.starts) // 2],
+        )
+        return show(compare(self.problem, learner, x0, self.t1), str(learner))
 
 
 class Example(NamedTuple):

@@ -26,9 +26,9 @@ class Motion(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """The input is greedy for the value W'σ(e) + e'Pe, by the model in `problem`.
+    """The input is greedy, by the model in `problem`, for the value e'Pe or else for the actor's.
 
-    An actor has P = 0, and a regulator W = 0, so that one compiled program serves both.
+    An actor has P = 0, so that one compiled program serves it and a regulator.
     """
 
     problem: Problem
@@ -37,20 +37,26 @@ class Loop(NamedTuple):
     weights: Float[np.ndarray, " L"]
     P: Float[np.ndarray, "n n"]
     is_linear: bool = False  # Whether the input goes by g(0), in place of g(e).
+    is_on: bool = True  # Otherwise the plant coasts.
 
     def with_actor(self, weights: Float[np.ndarray, " L"]) -> "Loop":
         return self._replace(weights=weights, P=np.zeros_like(self.P), is_linear=False)
 
     def with_regulator(self, regulator: Regulator, *, linear: bool) -> "Loop":
-        return self._replace(weights=np.zeros_like(self.weights), P=regulator.P, is_linear=linear)
+        return self._replace(P=regulator.P, is_linear=linear)
 
-    def value(self, e: _State) -> Float[Array, ""]:
-        return self.approximator.features(e, e) @ self.weights + e @ self.P @ e
+    def value(self, e: _State, x: _State | None = None) -> Float[Array, ""]:
+        """With the plant at `x`, which is `e` by default."""
+        is_regulator, x = jnp.any(self.P != 0), e if x is None else x
+        # Far away, the features that a regulator does not use may overflow.
+        y, x = jnp.where(is_regulator, 0.0, e), jnp.where(is_regulator, 0.0, x)
+        return jnp.where(is_regulator, e @ self.P @ e, self.approximator.value(self.weights, y, x))
 
     def motion(self, e: _State) -> Motion:
-        problem, slope = self.problem, jax.grad(self.value)(e)
+        problem, slope = self.problem, jax.grad(self.value)(e, e)
         assumed = jnp.where(self.is_linear, problem.terms(0 * e)[1], problem.terms(e)[1])
         v = greedy_input(problem.inverse_input_weight(len(e)), slope @ assumed)
+        v = v * self.is_on
         f, g = problem.terms(e, self.plant)
         rate, cost = f + g @ v, problem.running_cost(e, v)
         return Motion(rate, cost, slope @ rate + cost, v, slope, g)
@@ -80,3 +86,14 @@ def actor_loop(
 ) -> Loop:
     problem = problem.with_trim(None if problem.trim is None else np.asarray(problem.trim))
     return Loop(problem, plant, approximator, weights, np.zeros((state_size, state_size)))
+
+
+def regulator_loops(problem: Problem, regulator: Regulator) -> list[Loop]:
+    """LQR, and the input that is greedy for its value."""
+    loop = actor_loop(problem, _NoFeatures(), np.zeros(1), len(regulator.P))
+    return [loop.with_regulator(regulator, linear=linear) for linear in (True, False)]
+
+
+class _NoFeatures(AbstractApproximator):
+    def features(self, y: _State, x: _State) -> Float[Array, " 1"]:
+        return jnp.zeros(1)

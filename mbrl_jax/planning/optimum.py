@@ -14,12 +14,14 @@ from jaxtyping import Array, Bool, Float
 
 from ..engine.context import exact_products
 from ..systems.problem import Problem
-from .feedback import Loop
+from ..systems.riccati import Regulator
+from .feedback import Loop, regulator_loops
 from .ilqr import Trajectory, ilqr
-from .trial import Pace, Trial, trial
+from .trial import Pace, Trial, pace_for, trial
 
 _LEAST_INTERVALS, _MOST_INTERVALS, _MOST_REFINEMENTS = 256, 4096, 8
 _ITERATIONS, _TOLERANCE, _MESH_TOLERANCE = 400, 1e-8, 1e-5
+_COASTS, _NEARLY_LINEAR = (1.0, 2.5), 0.05  # Times of coasting, over the rate of the closed loop.
 _NEARLY_HOME = 0.02  # Of the start. From there, the quadratic value stands in for the rest.
 
 
@@ -51,30 +53,71 @@ def best_arc(
     nearer one is followed outwards.
     """
     if not start.any():
-        inputs = len(problem.inverse_input_weight(len(start)))
-        return Arc(0.0, np.zeros(1), start[None], np.zeros((1, inputs)), np.zeros(1))
+        return _point(problem, start, 0.0)
     arcs, shares = [], np.linspace(1, 0, 17)[:-1] ** 1.5
     tried = [trial(loop, shares[:, None] * start, units, pace) for loop in guesses]
     nearest = min((np.argmax(paths.settled) for paths in tried if paths.settled.any()), default=0)
     for loop, paths in zip(guesses, tried, strict=True):
         if paths.settled[nearest]:
-            t, guess = _along(loop, paths.of(nearest))
+            t, guess = _along(loop, *_path(paths.of(nearest)))
             arcs.append(_solved(problem, P, t, guess, start, shares[nearest], units))
-    failed = Arc(np.nan, *(np.full((1, *shape), np.nan) for shape in [(), start.shape, (1,), ()]))
-    return min((arc for arc in arcs if arc), key=lambda arc: arc.cost, default=failed)
+    return min(filter(None, arcs), key=lambda arc: arc.cost, default=_point(problem, start, np.nan))
 
 
-def _along(loop: Loop, path: Trial) -> tuple[Float[np.ndarray, " T"], Trajectory]:
+def direct_arc(problem: Problem, lqr: Regulator, start: np.ndarray, units: np.ndarray) -> Arc:
+    """The optimum that the two LQRs lead to."""
+    guesses = regulator_loops(problem, lqr)
+    return best_arc(guesses[0].problem, lqr.P, guesses, start, units, pace_for(lqr.poles))
+
+
+def cheaper_detour(
+    loop: Loop, lqr: Regulator, direct: Arc, units: np.ndarray, pace: Pace
+) -> Arc | None:
+    """An optimum that lets the plant go its own way first, as a pendulum may swing right through.
+
+    `loop` is a regulator. Where the Riccati value is close to the `direct` cost, none is sought.
+    """
+    start, arcs = direct.e[0], []
+    if not abs(start @ lqr.P @ start - direct.cost) > _NEARLY_LINEAR * direct.cost:
+        return None
+    for coast in np.array(_COASTS) / lqr.rate:
+        first = trial(
+            loop._replace(is_on=False), start[None], units, pace._replace(horizon=float(coast))
+        )
+        times, states = _path(first.of(0))
+        rest = trial(loop, states[-1:], units, pace).of(0)
+        if rest.settled and len(times) > 1:
+            later, others = _path(rest)
+            t, guess = _along(loop, np.r_[times, times[-1] + later[1:]], np.r_[states, others[1:]])
+            is_on = (t[:-1] >= times[-1])[:, None]
+            guess = guess._replace(u=guess.u * is_on, gains=guess.gains * is_on[..., None])
+            arcs.append(_solved(loop.problem.on(loop.plant), lqr.P, t, guess, start, 1.0, units))
+    best = min(filter(None, arcs), key=lambda arc: arc.cost, default=direct)
+    return best if best.cost < 0.999 * direct.cost else None
+
+
+def _point(problem: Problem, start: np.ndarray, value: float) -> Arc:
+    """An arc of no length: zero at the set-point, or NaN where none was found."""
+    shapes = (), start.shape, (len(problem.inverse_input_weight(len(start))),), ()
+    return Arc(value, *(np.full((1, *shape), value) for shape in shapes))
+
+
+def _path(one: Trial) -> tuple[Float[np.ndarray, " T"], Float[np.ndarray, "T n"]]:
+    return one.t[: one.steps + 1], one.e[: one.steps + 1]
+
+
+def _along(
+    loop: Loop, times: np.ndarray, states: np.ndarray
+) -> tuple[Float[np.ndarray, " T"], Trajectory]:
     """A mesh that cuts up the solver's steps, and the feedback law linearised along it."""
-    steps = int(path.steps)
+    steps = len(times) - 1
     count = min(
         _LEAST_INTERVALS * 4 ** max(math.ceil(math.log(steps / 128, 4)), 0), _MOST_INTERVALS
     )
-    times = path.t[: steps + 1]
     # Half the nodes are evenly spread, since the optimum may be slower than the guess.
     progress = np.arange(steps + 1) / steps + times / times[-1]
     t = np.interp(np.linspace(0, 2, count + 1), progress, times)
-    e = np.stack([np.interp(t, times, column) for column in path.e[: steps + 1].T], 1)
+    e = np.stack([np.interp(t, times, column) for column in states.T], 1)
     return t, _linearised(loop, e)
 
 
@@ -131,7 +174,8 @@ def _prolonged(t: np.ndarray, path: Trajectory) -> tuple[np.ndarray, Trajectory]
     x, u = np.pad(x[:-1], ((0, added + 1), (0, 0))), np.pad(u, ((0, added), (0, 0)))
     gains = np.pad(gains, ((0, added), (0, 0), (0, 0)), "edge")
     later = t[-1] * np.linspace(1, 1.5, added + 1)[1:]
-    return np.append(t[kept], later), Trajectory(*map(jnp.asarray, (x, u, gains)), path.cost)
+    moved = Trajectory(jnp.asarray(x), jnp.asarray(u), jnp.asarray(gains), path.cost)
+    return np.append(t[kept], later), moved
 
 
 @jax.jit

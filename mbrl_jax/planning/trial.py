@@ -88,7 +88,7 @@ def trial(
         rows = np.minimum(np.arange(first, first + lanes), len(starts) - 1)
         result = program(loop, starts[rows], budgets[rows], units, pace.horizon, pace.rtol, steps)
         result = Trial(*map(np.asarray, result))
-        return _resized(result, result.steps[result.settled].max(initial=0) + 1)
+        return _resized(result, result.steps[result.settled | (not loop.is_on)].max(initial=0) + 1)
 
     firsts = range(0, len(starts), lanes)
     parts = [run(0), *on_every_core(run, firsts[1:])]  # The first call compiles.

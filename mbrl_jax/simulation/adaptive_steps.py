@@ -56,10 +56,15 @@ class AdaptiveSteps(Stepper):
         schedule = lax.stop_gradient(args.schedule)
         active, end = self._behind(args, carry, reading), schedule.marks[-1]
         t = jnp.minimum(carry.t + carry.step, end)
+        ticks = np.False_
+        if args.flow.is_clocked:  # A step ends on the next tick, or well short of it.
+            tick = jnp.maximum(args.flow.next_tick(carry.y), carry.t)
+            ticks = (tick <= end) & (tick <= carry.t + 1.05 * carry.step)
+            t = jnp.where(ticks, tick, t)
         step = t - carry.t
         terms = self._terms(args, carry.t, step)
         # Until a lane has moved, the solver's state holds no first stage for it.
-        restart = any_lane(active & (carry.t == 0))
+        restart = args.flow.is_clocked or any_lane(active & (carry.t == 0))
         y, error, dense, state, solved = self._step(
             args, terms, 0, carry.y, carry.solver_state, restart
         )
@@ -75,6 +80,9 @@ class AdaptiveSteps(Stepper):
         taken = jnp.minimum(step, carry.step)  # Rounding in t must not undo a reduction.
         # The cap keeps a quiet start from stepping over all that follows.
         next_step = jnp.minimum(taken * jnp.clip(factor, 0.2, 10.0), end / 16)
+        if args.flow.is_clocked:  # A step that a tick cut short says little about the next.
+            next_step = jnp.where(ticks & accepted, jnp.maximum(next_step, carry.step), next_step)
+            y = args.flow.ticked(t, y, ticks)
 
         attempts, eps = carry.attempts + active, jnp.finfo(t.dtype).eps
         size = jnp.max(jnp.abs(new[: args.flow.loop.state_size]), 0)

@@ -1,8 +1,9 @@
 """Plant, learner and cost as one differential equation, written for one member.
 
-Its state y is the flat vector (x, cost, Wc, Wa, upper triangle of Γ), with x measured from the
-set-point. Keeping one triangle makes Γ exactly symmetric; otherwise antisymmetric round-off grows
-like exp(βt). A constant Γ is left out.
+Its state y is the flat vector (x, cost, Wc, Wa, upper triangle of Γ, clock), with x measured from
+the set-point. Keeping one triangle makes Γ exactly symmetric; otherwise antisymmetric round-off
+grows like exp(βt). A constant Γ is left out. A learner's clock does not flow: the steppers change
+it between steps, with `tick`.
 """
 
 import functools
@@ -17,8 +18,9 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from .. import checks
 from ..adp.bellman import Experience, Table, simulate_experience, tabulate
-from ..adp.law import Evidence, Law, Weights, frobenius_norm
+from ..adp.law import Evidence, Weights, frobenius_norm
 from ..adp.learner import Learner
+from ..adp.parts import Part, among, held_by, placed
 from ..systems.control_affine import ControlAffine
 from ..systems.problem import Problem
 from .status import Outcome
@@ -51,35 +53,46 @@ class ClosedLoop(eqx.Module):
     state_size: int = eqx.field(static=True)
     feature_count: int = eqx.field(static=True)
 
-    def split(self, y: State) -> tuple[Float[Array, " n"], Float[Array, ""], Weights]:
+    def split(self, y: State) -> "Pieces":
         return split(y, self.state_size, self.feature_count, self.learner)
 
-    def extrapolate(self, t: Time, y: State, rows: PyTree) -> Evidence:
-        """The evidence from some of the extrapolation points."""
-        x, _, weights = self.split(y)
-        learner = self.learner
-        assert learner.extrapolation is not None
-        now = learner.age + t
-        table = learner.extrapolation.table(rows, self.problem, learner.approximator, now, x)
-        experience = simulate_experience(table, self.R_inverse, weights.critic, weights.actor)
-        return learner.law.evidence(
-            learner.gains, weights.gamma, table, experience, on_trajectory=False
-        )
+    def rows(self, t: Time, y: State, prepared: PyTree, part: int = 0) -> PyTree:
+        """One for each extrapolation point that is now in use."""
+        x, _, _, clock = self.split(y)
+        rule = self.learner.parts(clock)[part].rule
+        return rule and rule.rows(prepared, self.learner.age + t, x, held_by(clock))
+
+    def extrapolate(self, y: State, rows: PyTree, part: int = 0) -> Evidence | None:
+        """The evidence from some of those rows."""
+        x, _, weights, clock = self.split(y)
+        extrapolate = self.learner.parts(clock)[part].extrapolate
+        return None if rows is None else extrapolate(self.problem, self.R_inverse, rows, x, weights)
 
     def rates(self, t: Time, y: State, elsewhere: Evidence | None) -> State:
-        """dy/dt, given the evidence summed over all the extrapolation points."""
-        x, _, weights = self.split(y)
-        law, gains, extrapolation = self.learner.law, self.learner.gains, self.learner.extrapolation
+        """dy/dt, given the first part's evidence summed over all its points."""
+        x, _, weights, clock = self.split(y)
         table, experience, u = self._on_trajectory(t, x, weights)
-        here = law.evidence(gains, weights.gamma, table, experience, on_trajectory=True)
-        count = 0 if extrapolation is None else extrapolation.size
+        first, *others = self.learner.parts(clock)
+        learning = first.rates(weights, (table, experience), elsewhere, len(x))
+        for outer in others:
+            evidence = self.extrapolate(y, self.rows(t, y, None, 1), 1)
+            rates = outer.rates(weights, (table, experience), evidence, len(x))
+            share = 1 - self.learner.approximator.region(x)  # pyright: ignore
+            learning = Weights(*(a + share * b for a, b in zip(learning, rates, strict=True)))
         f, g = self.problem.terms(x, self.plant)
         checks.shaped("The `plant`'s g(x)", g.shape, (len(x), len(u)), "it must match the model")
-        learning = law.rates(gains, weights, here, elsewhere, count)
-        return join(f + g @ u, self.problem.running_cost(x, u), learning, law)
+        still = None if clock is None else jnp.zeros_like(clock)
+        return join(
+            Pieces(f + g @ u, self.problem.running_cost(x, u), learning, still), self.learner
+        )
+
+    def tick(self, y: State, count: Float[Array, ""]) -> Float[Array, " H"]:
+        """The clock once `count` periods have passed."""
+        x, _, _, clock = self.split(y)
+        return ticked(self.learner, count, x, clock)
 
     def signals(self, t: Time, y: State) -> Signals:
-        x, cost, weights = self.split(y)
+        x, cost, weights, _ = self.split(y)
         _, experience, u = self._on_trajectory(t, x, weights)
         size = frobenius_norm(weights.gamma)
         x, u = self.problem.state(x), self.problem.input(u)
@@ -89,7 +102,8 @@ class ClosedLoop(eqx.Module):
         """The `Outcome` of a run that has come to `y`."""
         n, weights_end = self.state_size, self.state_size + 1 + 2 * self.feature_count
         state, weights = jnp.sum(y[:n] ** 2), jnp.sum(y[n + 1 : weights_end] ** 2)
-        gamma = jnp.sum(y[weights_end:] ** 2) if len(y) > weights_end else jnp.zeros(())
+        rest = y[weights_end : len(y) - clock_size(self.learner)]
+        gamma = jnp.sum(rest**2) if len(rest) else jnp.zeros(())
         code = jnp.int32(Outcome.OK)
         for failed, outcome in [  # A later cause overrides an earlier one.
             (~jnp.isfinite(state + weights + gamma + y[n]), Outcome.NOT_FINITE),
@@ -106,12 +120,19 @@ class ClosedLoop(eqx.Module):
         The indicator in (31) has no derivative, so that effect is otherwise lost. Γ stops on its
         bound, so a perturbation is slid along `heading`, dy/dt, until it lies in the bound too.
         """
-        law, gains = self.learner.law, self.learner.gains
-        if law.gamma_bound in ("smooth", "constant"):
-            return after
-        headroom = lambda y: law.headroom(gains, self.split(y)[2].gamma)
-        is_gamma = np.arange(len(after)) > self.state_size + 2 * self.feature_count
-        heading = lax.stop_gradient(jnp.where(is_gamma, heading, 0.0))
+        if self.learner.gamma_flows:
+            for part in self.learner.parts(self.split(before).clock):
+                if part.law.gamma_bound in ("frobenius", "spectral"):
+                    after = self._across_switch(part, before, after, heading)
+        return after
+
+    def _across_switch(self, part: Part, before: State, after: State, heading: State) -> State:
+        own = lambda y: among(self.split(y).weights, part.learns)
+        headroom = lambda y: part.law.headroom(part.gains, own(y).gamma)
+        nothing = jax.tree.map(jnp.zeros_like, self.split(heading))
+        gamma = placed(own(heading), part.learns, nothing.weights).gamma
+        only_gamma = nothing._replace(weights=nothing.weights._replace(gamma=gamma))
+        heading = lax.stop_gradient(join(only_gamma, self.learner))
         old, fall = lax.stop_gradient(jax.jvp(headroom, (before,), (heading,)))
         new = headroom(after)
         margin = 16 * jnp.finfo(new.dtype).eps  # The indicator itself may round differently.
@@ -133,15 +154,41 @@ class ClosedLoop(eqx.Module):
         return table, experience, u
 
 
-def join(x: Float[Array, " n"], cost: Float[Array, ""], weights: Weights, law: Law) -> State:
-    return jnp.concatenate([x, cost[None], pack(weights if law.gamma_flows else weights[:2])])
+class Pieces(NamedTuple):
+    x: Any
+    cost: Any
+    weights: Weights
+    clock: Any
 
 
-def split(y: State, n: int, size: int, learner: Learner) -> tuple[Array, Array, Weights]:
+def join(pieces: Pieces, learner: Learner) -> State:
+    x, cost, weights, clock = pieces
+    return pack((x, cost[None], *(weights if learner.gamma_flows else weights[:2]), clock))
+
+
+def split(y: State, n: int, size: int, learner: Learner) -> Pieces:
     """The inverse of `join`, for `n` states and `size` features. `learner` has any constant Γ."""
-    flows = learner.law.gamma_flows
+    flows, held = learner.gamma_flows, clock_size(learner)
     critic, actor, gamma = unpack(y[n + 1 :], size, (1, 1, 2 if flows else None))
-    return y[:n], y[n], Weights(critic, actor, gamma if flows else learner.gamma)
+    weights = Weights(critic, actor, gamma if flows else learner.gamma)
+    return Pieces(y[:n], y[n], weights, lax.stop_gradient(y[-held:]) if held else None)
+
+
+def clock_size(learner: Learner) -> int:
+    """For one learner, or for many in lane form."""
+    return 0 if learner.clock is None else len(learner.clock)
+
+
+def periods(learner: Learner, t: Time) -> Float[Array, ""]:
+    """How many of its clock have passed at the time `t` of a run, whatever the rounding."""
+    assert learner.clocked_rule is not None
+    count = lax.stop_gradient((learner.age + t) / learner.clocked_rule.period)
+    return jnp.floor(count * (1 + 4 * jnp.finfo(count.dtype).eps) + 1e-6)
+
+
+def ticked(learner: Learner, count: Array, x: Array, clock: Array) -> Float[Array, " H"]:
+    assert learner.clocked_rule is not None
+    return lax.stop_gradient(jnp.append(count, learner.clocked_rule.hold(count, x, clock[1:])))
 
 
 def pack(parts: tuple[Array | None, ...]) -> Float[Array, " size"]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import diffrax
 import jax.numpy as jnp
 import optimistix
+from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from ..engine.context import uses_float64
@@ -59,9 +60,15 @@ class FixedSteps(Stepper):
         dt, steps = args.schedule.dt, carry.steps
         base, start = (None, carry.y) if carry.residue is None else (carry.y, carry.residue)
         terms = self._terms(args, jnp.zeros_like(dt), dt, base)
-        end, _, _, state, solved = self._step(args, terms, steps, start, carry.solver_state)
+        restart = args.flow.is_clocked  # A tick outdates the stage that a solver carries over.
+        end, _, _, state, solved = self._step(
+            args, terms, steps, start, carry.solver_state, restart
+        )
         y = end if base is None else base + end
         residue = None if base is None else end - (y - base)
+        if args.flow.is_clocked:
+            y = args.flow.ticked((steps + 1) * dt, y)
+            y = y if known is None else known.y + (y - lax.stop_gradient(y))
         alive = carry.code == 0
         code = jnp.where(alive, self._judge(args, y, solved), carry.code)
         following = _FixedCarry(y, residue, state, steps + 1, code, carry.failed_step + alive)

@@ -8,6 +8,7 @@ from typing import Any
 import diffrax
 
 from .. import checks
+from ..adp.extrapolation import Segments
 from ..engine.context import cores, is_tracing, on_cpu, uses_float64
 from ..engine.lanes import MOST_UNROLLED
 from ..engine.whole_loop import XLA_FUSES_LOOPS
@@ -45,9 +46,11 @@ def plan_solve(
     schedule = make_schedule(t1, ts, dt, rtol, atol, max_steps)
     learner = experiment.learner
     n, size = experiment.x0.shape[-1], learner.weights.critic.shape[-1]
-    points = 0 if learner.extrapolation is None else learner.extrapolation.size
-    state_size = n + 2 * size + (size * (size + 1) // 2 if learner.law.gamma_flows else 0)
-    _refuse_too_large(members, len(schedule.marks) - 1, n, size, points, state_size)
+    points = sum(rule.count(n) for rule in learner.rules)
+    state_size = n + 2 * size + (size * (size + 1) // 2 if learner.gamma_flows else 0)
+    rule = learner.extrapolation
+    stored = points * (rule.cells.size if isinstance(rule, Segments) else 1)
+    _refuse_too_large(members, len(schedule.marks) - 1, n, size, stored, state_size)
 
     if dt is None:
         stepper, ticks = AdaptiveSteps(solver), max_steps

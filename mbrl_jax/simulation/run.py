@@ -32,6 +32,7 @@ class Run:
 
     Attributes:
         t: The saved times.
+        x0: The initial state.
         x: The state.
         u: The input that the plant got, with any probe.
         critic: The critic weights Wc.
@@ -46,6 +47,7 @@ class Run:
     """
 
     t: Float[Array, "*batch T"]
+    x0: Float[Array, "*batch n"]
     x: Float[Array, "*batch T n"]
     u: Float[Array, "*batch T m"]
     critic: Float[Array, "*batch T L"]
@@ -85,7 +87,8 @@ class Run:
                 learner was designed for, or else the one around its points or its trajectory.
             tolerance: The relative error allowed in the final policy's cost, and in the critic.
             ideal: The ideal weights (L,), if known. The report then has the Lyapunov function
-                (44) and the margins of conditions (42).
+                (44) and the margins of conditions (42). For a state-following learner, the optimal
+                value as a function of the state, which gives the margins of (57) and (58).
         """
         from ..analysis.report import report
 

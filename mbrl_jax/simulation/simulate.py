@@ -28,7 +28,7 @@ from .flow import Experiment
 from .planning import plan_solve
 from .run import Run
 from .solve import Solution, solve_one
-from .vary import apply_settings, resolve_names
+from .vary import Setting, apply_settings, resolve_names
 
 _MAX_STEPS = 100_000
 
@@ -66,12 +66,16 @@ def simulate(
         atol: The absolute tolerance, by default `rtol` / 100. For a designed learner it is in
             units of the box, and of the cost from there.
         plant: The true system, where it differs from the one in `problem`.
-        key: Seeds whatever is random in a run. A regional learner draws nothing from it.
+        key: Seeds `RandomPoints`. Without it they go on from the learner's own key.
         max_steps: The most adaptive steps to try before the run counts as failed.
         bound: The distance from the set-point at which the run counts as diverged. By default a
             million times that of `x0` or of the farthest extrapolation point, and at least 1e6.
     """
-    experiment = _experiment(problem, single_learner(learner), x0, plant, bound)
+    learner = single_learner(learner)
+    if key is not None:
+        key = checks.key_data(key)
+        learner = learner.replace(key=key) if "key" in settings_of(learner) else learner
+    experiment = _experiment(problem, learner, x0, plant, bound)
     if experiment.x0.ndim != 1:
         raise ValueError(
             f"`x0` must have shape (n,), but has {experiment.x0.shape}: pass one state, "
@@ -111,6 +115,7 @@ def sweep(
         vary: Maps names to values with a leading axis of length B; member i gets the i-th of each.
             A name is a gain, "critic", "actor", "gamma", "points", "Q", "R", or a parameter of
             the plant. "plant.name" changes only the true plant, and "model.name" the model.
+        key: One key, which is split among the members, or one for each member.
     """
     x0 = _with_failed_members_at_rest(x0, checked_learner(learner))
     experiment = _experiment(problem, learner, x0, plant, bound)
@@ -120,7 +125,13 @@ def sweep(
     sizes = {f'vary["{name}"]': len(x) for name, x in zip(vary or (), chosen.values(), strict=True)}
     sizes |= {"x0": len(experiment.x0)} if experiment.x0.ndim == 2 else {}
     sizes |= {f"learner.{k}": len(settings_of(learner)[k]) for k in batched_settings(learner)}
+    keys = None if key is None else checks.key_data(key, _key_rank(key))
+    sizes |= {"key": len(keys)} if keys is not None and keys.ndim == 2 else {}
     members = _batch_size(sizes)
+    if keys is not None and "key" in settings_of(learner):
+        chosen[Setting("learner", "key")] = keys if keys.ndim == 2 else _split(keys, members)
+    elif "key" in sizes:
+        experiment = experiment._replace(x0=experiment.x0 + np.zeros((members, 1)))
 
     varied, batched = apply_settings(experiment, chosen)
     plan, schedule = plan_solve(
@@ -153,6 +164,16 @@ def _with_failed_members_at_rest(x0: Any, learner: Learner) -> Any:
     return np.where(np.isnan(learner.critic[:, :1]), 0.0, x0)
 
 
+def _key_rank(key: Any) -> int:
+    """1 for a batch of keys, of either kind."""
+    return int(np.ndim(key) > (getattr(key, "dtype", None) == np.uint32))
+
+
+def _split(key: Any, members: int) -> Any:
+    typed = jax.random.wrap_key_data(key, impl="threefry2x32")
+    return jax.random.key_data(jax.random.split(typed, members))
+
+
 def _batch_size(sizes: Mapping[str, int]) -> int:
     if len(set(sizes.values())) > 1:
         listed = ", ".join(f"`{name}` has {size}" for name, size in sizes.items())
@@ -168,11 +189,12 @@ def _run(experiment: Experiment, batched: Iterable[bool], solution: Solution) ->
     ranks = tuple(leaf.ndim - own for leaf, own in zip(leaves, batched, strict=False))
     # The learner's state is its last leaves. Calling its constructor would take far longer.
     end = len(leaves) - len(jax.tree.leaves(experiment.plant))
-    for i, leaf in enumerate([*solution.weights, solution.age], end - 4):
+    state = [*solution.weights, *jax.tree.leaves(solution.clock), solution.age]
+    for i, leaf in enumerate(state, end - len(state)):
         leaves[i] = leaves[i] if leaf is None else leaf
     problem, learner, plant = jax.tree.unflatten(structure, leaves)
-    t, signals, snapshots, status, *_ = solution
-    run = Run(t, *signals, status, learner, problem, plant, snapshots, ranks)
+    t, x0, signals, snapshots, status, *_ = solution
+    run = Run(t, x0, *signals, status, learner, problem, plant, snapshots, ranks)
     if not is_tracing():
         refuse_bad_model(run)
     return run

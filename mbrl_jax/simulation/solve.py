@@ -37,10 +37,12 @@ class Plan:
 
 class Solution(NamedTuple):
     t: Array
+    x0: Array
     signals: Signals
     snapshots: Snapshot
     status: Status
     weights: Weights
+    clock: Array | None
     age: Array
 
 
@@ -58,13 +60,15 @@ def solve_chunk(
 
     n, size = len(experiment.x0), len(experiment.learner.critic)
     ending = jax.tree.map(lambda leaf: leaf[-1], snapshots)
-    weights = split(ending.y, n, size, experiment.learner)[2]
-    if not experiment.learner.law.gamma_flows:  # Members go on sharing it.
+    _, _, weights, clock = split(ending.y, n, size, experiment.learner)
+    if not experiment.learner.gamma_flows:  # Members go on sharing it.
         weights = weights._replace(gamma=None)
     status = Status(ending.code.astype(jnp.int32), ending.time)
     saved = jax.tree.map(lambda signal: signal[:-1], signals)
     age = experiment.learner.age + schedule.marks[-1]
-    solution = Solution(schedule.marks[:-1], saved, snapshots, status, weights, age)
+    solution = Solution(
+        schedule.marks[:-1], experiment.x0, saved, snapshots, status, weights, clock, age
+    )
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), widen(solution, plan.lanes))
 
 

@@ -29,16 +29,16 @@ EXPLANATIONS = {
     Outcome.OK: ("reached the end with bounded values", ""),
     Outcome.STATE_DIVERGED: (
         "the state diverged",
-        "Start from an actor that stabilises the plant, or reduce `dt`. "
+        "Start from an actor that stabilises the plant, or reduce any `dt`. "
         "If the state is meant to grow this far, set `bound`.",
     ),
     Outcome.WEIGHTS_DIVERGED: (
         "the weights diverged",
-        "Start from an actor that stabilises the plant, lower the gains, or reduce `dt`.",
+        "Start from an actor that stabilises the plant, lower the gains, or reduce any `dt`.",
     ),
     Outcome.GAMMA_OVERFLOWED: (
         "the gain matrix Γ diverged",
-        "Set `gamma_max`, lower `beta`, or reduce `dt`.",
+        "Set `gamma_max`, lower `beta`, or reduce any `dt`.",
     ),
     Outcome.NOT_FINITE: (
         "a rate was not finite",

@@ -48,7 +48,8 @@ def apply_settings(
     batched = {
         settings_of(positions.learner)[name] for name in batched_settings(experiment.learner)
     }
-    batched |= {positions.learner.age} if experiment.learner.age.ndim else set()
+    if experiment.learner.age.ndim:
+        batched |= set(jax.tree.leaves((positions.learner.clock, positions.learner.age)))
     batched |= {positions.x0} if experiment.x0.ndim == 2 else set()
     for setting, values in settings.items():
         for position in _leaves(positions, setting):
@@ -105,7 +106,9 @@ def _setting(key: Any, names: dict[str, list[str]], system: str) -> Setting:
 
 def _checked(experiment: Experiment, setting: Setting, key: str, values: Any) -> checks.Numbers:
     label = f'vary["{key}"]'
-    array = checks.numbers(label, values, allow_infinite=setting.name == "gamma_max")
+    if setting == ("learner", "key"):
+        return checks.key_data(values, 1)
+    array = checks.numbers(label, values, allow_infinite=setting.name.endswith("gamma_max"))
     if array.ndim == 0 or not len(array):
         raise ValueError(f"`{label}` must list a value for each member, but got {array}.")
     if setting.owner == "learner":

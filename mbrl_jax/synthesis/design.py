@@ -1,41 +1,25 @@
 """A learner from the plant, the cost and a box, with nothing to tune."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from .. import checks
-from ..adp.choices import Choices
 from ..adp.gains import Gains
 from ..adp.law import Law
-from ..adp.learner import Learner, checked_weights
-from ..adp.regional import regional
-from ..approximators.approximator import Regional
-from ..approximators.bases import Monomials
-from ..engine.context import refuse_tracing, uses_float64
-from ..engine.function import as_function, pin_on_host
-from ..planning.feedback import actor_loop
-from ..systems.box import Box, checked_box
+from ..adp.learner import Learner, gain_name
+from ..engine.context import refuse_tracing
+from ..systems.box import checked_box
 from ..systems.problem import Problem, checked_problem
-from ..systems.riccati import growth_rate, regulator
-from .fit import LAW, regularised_solve, weights_of
-from .ladder import MOST_DESIGNED, ladder, refuse_too_many_states, symmetries
-from .refusals import no_controller, refuse_too_stiff
-from .search import Candidate, Search
-
-# How much faster than the closed loop the weights move, from the fit. From elsewhere, learning costs
-# in proportion to how poor the first policy is and to how long it lasts.
-_WARM_SPEED, _COLD_SPEEDS, _SPEED_PER_EXCESS = 10.0, (100.0, 1_000.0), 1_000.0
-# The trajectory counts as one more point, but may cancel only this share of its own Bellman error.
-_TRAJECTORY_SHARE = 0.01
-_POOR_EXCESS = 0.03
-_MOST_TABLE = 2**25
+from .fit import LAW
+from .following import design_following
+from .regional import design_regional
+from .request import Request
+from .segments import design_sparse
 
 
 def design(
@@ -57,12 +41,13 @@ def design(
 
     It fits bases of growing size, tries each by simulation, and starts the learner at the best.
     The laws stay live. If nothing regulates the box, it raises a `ValueError` with the cause.
-    Each argument from `basis` to `law` takes the place of one choice.
+    Each argument from `basis` to `law` takes the place of one choice. In a blend they are for the
+    regional part, and "staf" takes only `gains`.
 
     Args:
         problem: The plant and the cost.
         box: The corners (lower, upper) of the initial states. It must contain the set-point.
-        method: The kind of learner: "regional".
+        method: The kind of learner: "regional", "staf", "blended" or "sparse".
         tolerance: The search stops once the estimated cost over the optimum is this small.
         basis: σ, as for `regional`. By default, monomials of the state in units of the box.
         points: The number of extrapolation points, or the points themselves, (N, n).
@@ -75,167 +60,47 @@ def design(
         key: Varies the starts and the points. Without it they are fixed.
     """
     refuse_tracing("design")
-    checks.one_of("method", method, ("regional",))
+    checks.one_of("method", method, ("regional", "staf", "blended", "sparse"))
     tolerance = checks.positive("tolerance", tolerance)
     _check_overrides(gains, gamma, law)
     region = checked_box(checked_problem(problem), box)
     rng = np.random.default_rng(
         0 if key is None else np.asarray(jax.random.bits(key, (2,), "uint32"))
     )
-    single = not uses_float64()
-    with jax.enable_x64(True), np.errstate(all="ignore"):
-        search, basis_of = _search(problem, region, basis, points, tolerance, rng, single)
-        best = search.best
-        if best is None or search.failures():
-            raise no_controller(search)
-        critic_0 = _initial("critic", critic, search, best, best.weights)
-        actor_0 = _initial("actor", actor, search, best, critic_0)
-        speed = _WARM_SPEED
-        if critic is not None or actor is not None:
-            speed = _speed_from(actor_0, search, best)
-        gram = (best.fit.gram(best.weights) + best.fit.gram(actor_0)) / 2
-        inverse = regularised_solve(gram, np.eye(len(gram)), 1e-6 if single else 1e-12)
-        states = np.asarray(search.loop.problem.state(best.points))
-
-    rate = search.regulator.rate * speed
-    own = rate * _TRAJECTORY_SHARE
-    chosen = Gains(own, own * len(states), rate, eta_a2=0, beta=0, nu=best.fit.nu)
-    chosen_basis, described = basis_of(len(best.weights))
-    learner = regional(
-        chosen_basis,
-        states,
-        gains if isinstance(gains, Gains) else chosen,
-        critic=critic_0,
-        actor=actor_0,
-        gamma=(inverse + inverse.T) / (2 * _TRAJECTORY_SHARE) if gamma is None else gamma,
-        law=law or LAW,
+    whole = gains if isinstance(gains, Gains) else None
+    request = Request(
+        problem, region, tolerance, rng, basis, points, critic, actor, gamma, whole, law
     )
-    if np.median(search.excess(best.costs)) > _POOR_EXCESS:
-        warnings.warn(
-            "The best controller that `design` found regulates the box, but an estimated "
-            f"{np.median(search.excess(best.costs)):.0%} of its cost could be saved from a typical "
-            "start. Try a smaller box, or a `basis` that suits the plant.",
-            stacklevel=2,
-        )
-    percentiles = lambda costs: np.quantile(search.excess(costs), [0.5, 0.9, 1], method="higher")
-    figures = *region, np.median(best.costs.cost), percentiles(best.costs), percentiles(search.lqr)
-    choices = Choices(
-        *map(jnp.asarray, figures),
-        starts=len(search.starts),
-        basis=described,
-        points="as given" if np.ndim(points) else best.mixture,
-        weights=_described(critic),
-        gamma="the inverse Gram matrix of the points" if gamma is None else "as given",
-    )
-    learner = dataclasses.replace(learner, choices=choices)
+    if method == "staf":
+        learner = design_following(_only_gains(request), blend=False)
+        learner = learner.replace(**vars(whole)) if whole else learner
+    elif method == "blended":
+        learner = design_following(request, blend=True)
+    else:
+        learner = design_sparse(request) if method == "sparse" else design_regional(request)[0]
     return learner.replace(**gains) if isinstance(gains, Mapping) else learner
 
 
-def _search(
-    problem: Problem,
-    box: Box,
-    basis: Callable[..., Any] | None,
-    points: Any,
-    tolerance: float,
-    rng: np.random.Generator,
-    single: bool,
-) -> tuple[Search, Callable[[int], tuple[Any, str]]]:
-    """The finished search, and a function from a size to that basis and its description."""
-    n = len(box.lower)
-    if basis is None:
-        refuse_too_many_states(n)
-    problem = pin_on_host(problem, n)
-    lqr = regulator(problem, box.units)
-    refuse_too_stiff(lqr)
-    if basis is None:
-        # Higher degrees cancel too much for float32, and gain little over three states or more.
-        bases = ladder(symmetries(problem, box.units), 8 if single else 16 if n < 3 else 10)
-        largest, rungs = Monomials(scale=box.units, powers=bases.powers), bases.rungs
-        basis_of = lambda size: bases.basis(size, box.units)
-    else:
-        largest, rungs, basis_of = basis, [], lambda size: (basis, "as given")
-    approximator = pin_on_host(Regional(as_function("basis", largest)), n)
-    size = jax.eval_shape(Regional.features, approximator, box.units, box.units).size
-    if size > MOST_DESIGNED:
-        raise ValueError(
-            f"`basis` has {size:,} features, and `design` takes at most {MOST_DESIGNED:,}. "
-            "Leave it out, and a smaller one is chosen."
-        )
-    points, rungs = _checked_points(problem, points, n, rungs or [size])
-    loop = actor_loop(problem, approximator, np.zeros(size), n)
-    first = weights_of(lambda e: e @ lqr.P @ e, approximator, rungs[0], box)
-    search = Search(loop, lqr, box, first, points, tolerance, rng)
-    search.run(rungs)
-    return search, basis_of
-
-
-def _checked_points(
-    problem: Problem, points: Any, n: int, rungs: list[int]
-) -> tuple[Any, list[int]]:
-    """The points as deviations, or their number; and the bases that they can support."""
-    if points is None:
-        return None, rungs
-    if np.ndim(points) == 0:
-        count = points = checks.count("points", points)
-    else:
-        points = np.asarray(checks.numbers("points", points))
-        checks.shaped("`points`", points.shape, (len(points), n), "give one state a row")
-        points, count = np.asarray(problem.deviation(points)), len(points)
-    if not rungs[0] <= count <= _MOST_TABLE // rungs[-1]:
-        raise ValueError(
-            f"`points` must number from {rungs[0]:,}, one for each feature, to "
-            f"{_MOST_TABLE // rungs[-1]:,}, but there are {count:,}. Eight a feature are enough."
-        )
-    return points, rungs[:1] + [size for size in rungs[1:] if 2 * size <= count]
+def _only_gains(request: Request) -> Request:
+    for name in "basis", "points", "critic", "actor", "gamma", "law":
+        if getattr(request, name) is not None:
+            raise ValueError(
+                f'With `method="staf"`, `design` takes no `{name}`, since it chooses the kernels, '
+                "points and Γ together. Use `learner.replace`, or build one with `staf`."
+            )
+    return request._replace(gains=None)
 
 
 def _check_overrides(gains: Any, gamma: Any, law: Any) -> None:
     if gains is not None and not isinstance(gains, Mapping):
         checks.instance("gains", gains, Gains, '`Gains(...)` or a dict such as {"eta_a1": 5.0}')
     for name in gains if isinstance(gains, Mapping) else ():
-        checks.one_of("gains", name, tuple(field.name for field in dataclasses.fields(Gains)))
+        checks.one_of(
+            "gains", gain_name(name) or name, tuple(x.name for x in dataclasses.fields(Gains))
+        )
     if law is not None and checks.instance("law", law, Law, "`Law(...)`") != LAW:
         if gamma is None or not isinstance(gains, Gains):
             raise ValueError(
                 "`law` needs `gains=Gains(...)` and `gamma` too, since the designed ones suit only "
                 "the designed law."
             )
-
-
-def _initial(
-    name: str, given: Any, search: Search, best: Candidate, default: Float[np.ndarray, " L"]
-) -> Float[np.ndarray, " L"]:
-    loop, size = search.loop, len(best.weights)
-    if given is None:
-        return default
-    if isinstance(given, str):
-        checks.one_of(name, given, ("riccati",))
-        return np.pad(search.first_weights, (0, size - len(search.first_weights)))
-    if not callable(given):
-        return np.asarray(checked_weights(name, given, size))
-    guess = pin_on_host(as_function(name, given), len(search.box.lower))
-    value = lambda e: guess(loop.problem.state(e)) - guess(loop.problem.state(0 * e))
-    return weights_of(value, loop.approximator, size, search.box)
-
-
-def _speed_from(weights: Float[np.ndarray, " L"], search: Search, best: Candidate) -> float:
-    """For a start of the user's choosing. It warns if the laws may not lead on from there."""
-    doubt = ""
-    if not growth_rate(search.actor(weights).poles(search.box.units)) < 0:
-        doubt = "The first policy does not stabilise the plant"
-    elif not best.fit.agree(best.fit.solve(weights)[0], best.weights):
-        doubt = "Policy iteration from the first weights does not reach the fitted ones"
-    if doubt:
-        warnings.warn(
-            f"{doubt}, so a run may diverge or settle on a wrong answer. Read `run.report()`, or "
-            "leave out `critic` and `actor`.",
-            stacklevel=3,
-        )
-        return _COLD_SPEEDS[0]
-    return float(np.clip(_SPEED_PER_EXCESS * min(search.overpayment(weights), 1), *_COLD_SPEEDS))
-
-
-def _described(critic: Any) -> str:
-    if critic is None:
-        return "fitted to the Bellman equation, starting from the Riccati value"
-    return "the Riccati value" if isinstance(critic, str) else "as given"

@@ -44,9 +44,8 @@ class Fit(NamedTuple):
 
     def agree(self, weights: _Weights, others: _Weights) -> bool:
         """Whether the two give nearly the same inputs at the points."""
-        u, other = (
-            simulate_experience(self.table, self.R_inverse, w, w).u for w in (weights, others)
-        )  # pyright: ignore
+        inputs = lambda w: simulate_experience(self.table, self.R_inverse, w, w).u
+        u, other = inputs(weights), inputs(others)
         return bool(np.abs(u - other).mean() <= 0.05 * np.abs(other).mean())
 
     def solve(self, weights: _Weights) -> tuple[_Weights, int]:

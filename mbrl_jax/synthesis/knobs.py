@@ -6,12 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..adp.learner import Learner, settings_of
+from ..adp.learner import Learner, gain_name, settings_of
 from ..systems.problem import Problem
 
 Position = dict[str, Any]
 
-_GAINS = "eta_c1", "eta_c2", "eta_a1", "eta_a2", "beta", "nu"
 _RATES = "eta_a1", "eta_a2", "beta"
 _POINT_STRIDE = 0.2  # Of the points' extent, for each unit of position.
 
@@ -24,7 +23,7 @@ class Knobs:
     origin: dict[str, np.ndarray]
     extent: np.ndarray | None
     rate_limit: float
-    critic_limit: float
+    critic_limits: np.ndarray  # One for each part of the learner.
 
     def start(self) -> Position:
         blank = lambda name, x: np.zeros(x.shape if name == "points" else (), x.dtype)
@@ -38,21 +37,22 @@ class Knobs:
             )
         return self.given.replace(**moved)
 
-    def allowing(self, critic_rate: float) -> "Knobs":
+    def allowing(self, critic_rates: np.ndarray) -> "Knobs":
         """A rate that the learner given already has is no reason to slow it."""
-        return dataclasses.replace(self, critic_limit=max(self.critic_limit, critic_rate))
+        return dataclasses.replace(self, critic_limits=np.maximum(self.rate_limit, critic_rates))
 
-    def bounded(self, position: Position, last: Position, critic_rate: float) -> Position:
-        """`position`, within the limits. The critic's rate was measured at the `last` one."""
+    def bounded(self, position: Position, last: Position, critic_rates: np.ndarray) -> Position:
+        """`position`, within the limits. The critics' rates were measured at the `last` one."""
         position, moved = dict(position), lambda name: position.get(name, 0) - last.get(name, 0)
-        for name in set(_RATES) & set(position):
-            position[name] = np.minimum(
-                position[name], max(np.log(self.rate_limit / self.origin[name]), 0)
-            )
-        growth = max(moved("eta_c1"), moved("eta_c2")) + max(moved("gamma"), -moved("nu"), 0)
-        over = max(np.log(max(critic_rate / self.critic_limit, 1e-30)) + growth, 0)
-        for name in {"eta_c1", "eta_c2"} & set(position):
-            position[name] = position[name] - over
+        for name in position:
+            if gain_name(name) in _RATES:
+                room = max(np.log(self.rate_limit / self.origin[name]), 0)
+                position[name] = np.minimum(position[name], room)
+        for part, share in zip(("", "staf_"), critic_rates / self.critic_limits, strict=False):
+            gains = f"{part}eta_c1", f"{part}eta_c2"
+            growth = max(map(moved, gains)) + max(moved("gamma"), -moved(f"{part}nu"), 0)
+            for name in set(gains) & set(position):
+                position[name] = position[name] - max(np.log(max(share, 1e-30)) + growth, 0)
         return {name: np.asarray(x, self.origin[name].dtype) for name, x in position.items()}
 
     def changes(self, position: Position | None) -> dict[str, tuple[float, float]]:
@@ -65,7 +65,8 @@ class Knobs:
 
 def knobs_of(learner: Learner, problem: Problem, points: bool, rate_limit: float) -> Knobs:
     settings = {name: np.asarray(x) for name, x in settings_of(learner).items()}
-    origin = {name: settings[name] for name in (*_GAINS, "gamma") if settings[name].any()}
+    is_tuned = lambda name: name == "gamma" or gain_name(name) not in (None, "gamma_max")
+    origin = {name: x for name, x in settings.items() if is_tuned(name) and x.any()}
     if not origin.keys() & {"eta_c1", "eta_c2", "eta_a1"}:
         raise ValueError(
             "`learner` must have a positive `eta_c1`, `eta_c2` or `eta_a1`, since a gain that is "
@@ -75,4 +76,4 @@ def knobs_of(learner: Learner, problem: Problem, points: bool, rate_limit: float
         raise ValueError("`points=True` needs a learner with fixed points, but this has none.")
     extent = np.abs(problem.deviation(settings["points"])).max(0) if points else None
     origin |= {"points": settings["points"]} if points else {}
-    return Knobs(learner, origin, extent, rate_limit, rate_limit)
+    return Knobs(learner, origin, extent, rate_limit, np.zeros(0))

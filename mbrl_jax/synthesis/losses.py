@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .. import checks
+from ..analysis.findings import LEAST_TIMES
 from ..analysis.region import region_of
 from ..engine.function import pin_on_host
 from ..simulation.run import Run
@@ -21,6 +22,11 @@ def member_loss(loss: Any, first: Run, starts: Float[np.ndarray, "B n"]) -> Call
         return lambda run: _one_number(loss(run))
     checks.one_of("loss", loss, ("cost", "bellman"))
     if loss == "bellman":
+        if first.t.shape[-1] < LEAST_TIMES:
+            raise ValueError(
+                f'`loss="bellman"` is a mean over the saved times, so `ts` must have {LEAST_TIMES} '
+                f"or more, but has {first.t.shape[-1]}. Leave it out."
+            )
         return lambda run: jnp.mean(run.bellman_error**2)
     P = _riccati_value(first[0], starts)
 
@@ -43,6 +49,6 @@ def _riccati_value(run: Run, starts: np.ndarray) -> Float[np.ndarray, "n n"]:
     with jax.enable_x64(True):
         problem = pin_on_host(run.problem, n)
         try:
-            return regulator(problem, region_of(problem, run.learner, starts).units).P
+            return regulator(problem, region_of(problem, run.learner, starts).units, smooth=False).P
         except NoRegulator:
             return np.zeros((n, n))

@@ -12,7 +12,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .. import checks
-from ..adp.learner import Learner, single_learner
+from ..adp.learner import Learner, extent, single_learner
+from ..analysis.comparison import refuse_early_end
 from ..analysis.excitation import critic_rate
 from ..engine.context import refuse_tracing, uses_float64
 from ..simulation.run import Run
@@ -66,7 +67,7 @@ class Tuning:
 class _Measure(NamedTuple):
     losses: Float[Array, " B"]
     healthy: Bool[Array, " B"]
-    critic_rate: Float[Array, ""]
+    critic_rates: Float[Array, " parts"]
 
 
 def tune(
@@ -113,6 +114,7 @@ def tune(
     starts = np.atleast_2d(checks.numbers("x0", x0))
     dt, t1 = options.get("dt"), checks.positive("t1", t1)
     first = sweep(problem, single_learner(learner), starts, t1, **options)
+    refuse_early_end(first, t1)
     knobs = knobs_of(learner, problem, points, 1 / dt if dt else _MOST_TIME_CONSTANTS / t1)
     if clash := set(options.get("vary") or ()) & set(knobs.origin):
         raise ValueError(f"`vary` names {min(clash)!r}, which is being tuned. Leave it out.")
@@ -130,12 +132,12 @@ def tune(
     def mean_loss(position: Position, options: dict[str, Any]) -> tuple[Array, Array]:
         result = measure(sweep(problem, knobs.learner(position), starts, t1, **options))
         is_whole = jnp.all(result.healthy | ~counted)
-        return jnp.where(is_whole, result.losses[counted].mean(), jnp.nan), result.critic_rate
+        return jnp.where(is_whole, result.losses[counted].mean(), jnp.nan), result.critic_rates
 
     quick = {} if dt else {"max_steps": _MOST_STEPS, "rtol": 1e-6 if uses_float64() else 1e-5}
     slope = jax.jit(jax.value_and_grad(lambda x: mean_loss(x, quick | options), has_aux=True))
     before = float(given.losses[counted].mean())
-    knobs = knobs.allowing(float(given.critic_rate))
+    knobs = knobs.allowing(given.critic_rates)
     tried = _descend(slope, knobs, optimizer, steps, abs(before) or 1.0, progress)
 
     # A loss can fall because the integrator has stopped following the equations.
@@ -191,7 +193,7 @@ def _descend(
         gradient = {name: x * float(kept / (length or 1.0) / scale) for name, x in gradient.items()}
         change, state = update(gradient, state, position)
         safe = position
-        position = knobs.bounded(jax.tree.map(np.add, safe, change), safe, float(rate))
+        position = knobs.bounded(jax.tree.map(np.add, safe, change), safe, rate)
     return tried
 
 
@@ -200,12 +202,13 @@ def _measure(loss_of: Callable[[Run], Array], far: float, run: Run) -> _Measure:
     ends = run._each(lambda member: jnp.abs(member.problem.deviation(member.x[-1])).max())
     healthy = run.ok & (ends <= far)
     run = run[jnp.where(healthy, jnp.arange(len(healthy)), jnp.argmax(healthy))]
-    rate = jax.lax.stop_gradient(run)._each(critic_rate).max()
+    parts = range(1 if run.learner.outer is None else 2)
+    rates = lambda member: jnp.stack([critic_rate(member, part) for part in parts])
+    rate = jax.lax.stop_gradient(run)._each(rates).max(0)
     return _Measure(run._each(loss_of), healthy, rate)
 
 
 def _far(problem: Problem, learner: Learner, starts: np.ndarray) -> float:
     """A run that ends beyond this is diverging, though its numbers may be finite."""
-    rule = learner.extrapolation
-    extent = 0.0 if rule is None else float(rule.extent(problem))
-    return 10 * (max(float(np.abs(problem.deviation(starts)).max()), extent) or 1.0)
+    sizes = np.abs(problem.deviation(starts)).max(), extent(problem, learner)
+    return 10 * (max(map(float, sizes)) or 1.0)

@@ -34,7 +34,7 @@ class Problem(eqx.Module):
         R: A positive definite (m, m) matrix, or a multiple of the identity.
         set_point: The state to regulate to, (n,). By default the origin, with no input there.
         trim: The input that holds the plant at the set-point, (m,). It is checked. By default it
-            is the smallest that does so, and follows any change in the model.
+            is the cheapest by `R` that does so, and follows any change in the model.
     """
 
     system: ControlAffine
@@ -69,7 +69,10 @@ class Problem(eqx.Module):
         f, g = self.system.terms(in_precision(self.set_point))
         reach = jax.lax.stop_gradient(jnp.abs(g).max(1))  # Takes out the units of each row.
         reach = jnp.where(reach > 0, reach, 1.0)
-        return -jnp.linalg.pinv(g / reach[:, None]) @ (f / reach)
+        if self.R is None or self.R.size == 1:
+            return -jnp.linalg.pinv(g / reach[:, None]) @ (f / reach)
+        root = jnp.linalg.cholesky(jnp.linalg.inv(self.input_weight(g.shape[1])))
+        return -root @ jnp.linalg.pinv(g @ root / reach[:, None]) @ (f / reach)
 
     def with_trim(self, trim: Float[Any, " m"] | None) -> "Problem":
         """A copy that need not find its trim again at every evaluation."""

@@ -19,11 +19,10 @@ class NoRegulator(ValueError):
 
 
 class Regulator(NamedTuple):
-    """For de/dt = Ae + Bv, the value is e'Pe, and the closed loop has these `poles`."""
+    """The value is e'Pe, and de/dt = closed_loop @ e has these `poles`."""
 
-    A: _Matrix
-    B: Float[np.ndarray, "n m"]
     P: _Matrix
+    closed_loop: _Matrix
     poles: Complex[np.ndarray, " n"]
 
     @property
@@ -37,11 +36,28 @@ def growth_rate(poles: Complex[np.ndarray, " n"]) -> float:
     return float(np.real(poles).max())
 
 
-def regulator(problem: Problem, units: Float[np.ndarray, " n"]) -> Regulator:
-    """`units` is the usual size of each entry of the state. All the work is done in those."""
+def regulator_near(
+    problem: Problem, start: Float[np.ndarray, " n"]
+) -> tuple[Regulator, np.ndarray]:
+    """A regulator, and as units how far along each axis the value is that of `start`."""
+    units = np.full(len(start), np.abs(start).max() or 1.0)
+    for _ in range(2):
+        P = regulator(problem, units, smooth=False).P
+        reach = np.sqrt(start @ P @ start / np.diag(P))
+        units = np.where(np.isfinite(reach) & (reach > 0), reach, units)
+    return regulator(problem, units, smooth=False), units
+
+
+def regulator(
+    problem: Problem, units: Float[np.ndarray, " n"], *, smooth: bool = True
+) -> Regulator:
+    """`units` is the usual size of each entry of the state. All the work is done in those.
+
+    Unless f must be `smooth`, a kink in it gets the mean of its two slopes.
+    """
     from scipy.linalg import solve_continuous_are  # Slow to import.
 
-    A, B, Q, R = _linearize(problem, units)
+    A, B, Q, R = _linearize(problem, units, smooth)
     B_unit = np.linalg.solve(np.linalg.cholesky(R), B.T).T
     _refuse_unreachable_modes(A, B_unit)
     weight = np.abs(Q).max() or 1.0
@@ -56,12 +72,11 @@ def regulator(problem: Problem, units: Float[np.ndarray, " n"]) -> Regulator:
             "itself, so the optimal input leaves it alone. Give every such state a quadratic "
             "cost; a small multiple of the identity added to `Q` is enough."
         )
-    return Regulator(
-        A * units[:, None] / units, B * units[:, None], P / np.outer(units, units), poles
-    )
+    closed_loop = (A - B_unit @ B_unit.T @ P) * units[:, None] / units
+    return Regulator(P / np.outer(units, units), closed_loop, poles)
 
 
-def _linearize(problem: Problem, units: np.ndarray) -> tuple[np.ndarray, ...]:
+def _linearize(problem: Problem, units: np.ndarray, smooth: bool) -> tuple[np.ndarray, ...]:
     """A, B, Q and R, with the state in `units`."""
     n = len(units)
     axes = np.concatenate([np.eye(n), -np.eye(n)])
@@ -79,14 +94,15 @@ def _linearize(problem: Problem, units: np.ndarray) -> tuple[np.ndarray, ...]:
     rounding = 1e-6 * np.abs(np.nan_to_num(A)) @ np.abs(problem.state(np.zeros(n)) / units)
     if (np.abs(f[0]) > 1e-5 * rates + 1e-9 * rates.max() + rounding).any():
         raise no_equilibrium(problem, n)
-    if abs(cost[0]) > 1e-9 * np.nanmax(np.abs(cost)):
+    blur = 1e-6 * np.abs(problem.state(np.zeros(n)) / units).sum()  # Of a float32 set-point.
+    if abs(cost[0]) > (1e-9 + blur**2) * np.nanmax(np.abs(cost)):
         raise ValueError(
             "`Q` must be zero at the set-point, or no policy has a finite cost, but is "
             f"{cost[0]:g} there. A function `Q` takes the state itself: write it in "
             "`x - set_point`."
         )
 
-    by_differences = _slope("`f`", around(f) - f[0])
+    by_differences = _slope("`f`" if smooth else None, around(f) - f[0])
     # Differentiation is exact, but NaN for x |x| written with a norm, and may be wrong at a switch.
     agrees = np.abs(A - by_differences) <= 1e-4 * (np.abs(by_differences) + rates[:, None])
     # Q = |x|² written with a norm has no gradient at the set-point itself, so that is not used.
@@ -106,7 +122,7 @@ def _probe(problem: Problem, units: Array, states: Array) -> tuple[Array, ...]:
     return jax.vmap(drift)(states), g, *cost, A, problem.input_weight(g.shape[-1])
 
 
-def _slope(name: str, changes: Float[np.ndarray, "3 2 n k"]) -> Float[np.ndarray, "k n"]:
+def _slope(name: str | None, changes: Float[np.ndarray, "3 2 n k"]) -> Float[np.ndarray, "k n"]:
     """From the changes after a short, a long and a unit step, both ways along each axis."""
     (forth, back), (long_forth, long_back) = changes[0] / _STEP, changes[1] / _LONG_STEP
     central, long_central = (forth - back) / 2, (long_forth - long_back) / 2
@@ -114,7 +130,7 @@ def _slope(name: str, changes: Float[np.ndarray, "3 2 n k"]) -> Float[np.ndarray
     size = np.maximum(np.abs(central).max(0), across)
     allowed = 0.01 * size + 1e-6 * size.max()
     broken = ~((np.abs(forth + back) <= allowed) & (np.abs(central - long_central) <= allowed))
-    if broken.any():
+    if name and broken.any():
         axis = np.argwhere(broken)[0, 0]
         raise NoRegulator(
             f"{name} must have a derivative at the set-point, but along x[{axis}] it has a kink, a "

@@ -1,0 +1,96 @@
+"""A law at work on some of a learner's weights. Only a blended learner has two such parts."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from ..approximators.approximator import AbstractApproximator, Index
+from ..systems.problem import Problem
+from .bellman import Experience, Table, simulate_experience
+from .extrapolation import AbstractExtrapolation
+from .gains import Gains
+from .law import Evidence, Law, Weights
+
+
+class Outer(eqx.Module):
+    """The settings of the state-following part of a blended learner."""
+
+    extrapolation: AbstractExtrapolation | None
+    law: Law
+    gains: Gains
+
+
+class Part(NamedTuple):
+    """At its points δ comes from the weights that it `reads`. It changes those that it `learns`."""
+
+    rule: AbstractExtrapolation | None
+    law: Law
+    gains: Gains
+    approximator: AbstractApproximator
+    reads: Index
+    learns: Index
+
+    def experience(
+        self, problem: Problem, R_inverse: Array, rows: PyTree, x: Array, weights: Weights
+    ) -> tuple[Table, Experience]:
+        """At some of its points, with a column for each weight that it learns."""
+        assert self.rule is not None
+        table = self.rule.table(rows, problem, self.approximator, x)
+        critic, actor, _ = among(weights, self.reads)
+        experience = simulate_experience(table, R_inverse, critic, actor)
+        return columns(table, experience, self.learns if self.reads is None else None)
+
+    def extrapolate(
+        self, problem: Problem, R_inverse: Array, rows: PyTree, x: Array, weights: Weights
+    ) -> Evidence:
+        gamma = among(weights, self.learns).gamma
+        at_points = self.experience(problem, R_inverse, rows, x, weights)
+        return self.law.evidence(self.gains, gamma, *at_points, on_trajectory=False)
+
+    def rates(
+        self, weights: Weights, here: tuple[Table, Experience], elsewhere: Evidence | None, n: int
+    ) -> Weights:
+        """Of all the weights, from the experience on the trajectory and the points' evidence."""
+        own, index = among(weights, self.learns), self.learns
+        here_evidence = self.law.evidence(
+            self.gains, own.gamma, *columns(*here, index), on_trajectory=True
+        )
+        count = 0 if self.rule is None else self.rule.count(n)
+        return placed(
+            self.law.rates(self.gains, own, here_evidence, elsewhere, count), index, weights
+        )
+
+
+def among(weights: Weights, index: Index) -> Weights:
+    if index is None:
+        return weights
+    return Weights(weights.critic[index], weights.actor[index], weights.gamma[_block(index)])
+
+
+def placed(some: Weights, index: Index, like: Weights) -> Weights:
+    """The inverse of `among`, with zeros elsewhere."""
+    if index is None:
+        return some
+    places = index, index, _block(index)
+    return Weights(
+        *(jnp.zeros_like(x).at[i].set(y) for x, i, y in zip(like, places, some, strict=True))
+    )
+
+
+def columns(table: Table, experience: Experience, index: Index) -> tuple[Table, Experience]:
+    if index is None:
+        return table, experience
+    reach = tuple(column[:, index] for column in table.reach)
+    narrow = table._replace(drift=table.drift[:, index], reach=reach)
+    return narrow, experience._replace(omega=experience.omega[:, index])
+
+
+def _block(index: Index) -> tuple[Any, Any]:
+    return (index, index) if isinstance(index, slice) else (index[:, None], index)
+
+
+def held_by(clock: Float[Array, " H"] | None) -> Float[Array, " H-1"] | None:
+    """A learner's `clock` is the count of periods so far, and then what its rule holds."""
+    return None if clock is None else clock[1:]

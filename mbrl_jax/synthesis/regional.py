@@ -1,0 +1,186 @@
+"""Design a regional learner: search for the best fit, and start the laws at it."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from .. import checks
+from ..adp.choices import Choices
+from ..adp.gains import Gains
+from ..adp.learner import Learner, checked_weights
+from ..adp.regional import regional
+from ..approximators.approximator import Regional
+from ..approximators.bases import Monomials
+from ..engine.context import uses_float64
+from ..engine.function import as_function, pin_on_host
+from ..planning.feedback import actor_loop
+from ..systems.box import Box
+from ..systems.problem import Problem
+from ..systems.riccati import growth_rate, regulator
+from .fit import LAW, regularised_solve, weights_of
+from .ladder import MOST_DESIGNED, ladder, refuse_too_many_states, symmetries
+from .refusals import no_controller, refuse_too_stiff
+from .request import Request
+from .search import Candidate, Search
+
+# How much faster than the closed loop the weights move, from the fit. From elsewhere, learning
+# costs in proportion to how poor the first policy is and to how long it lasts.
+_WARM_SPEED, _COLD_SPEEDS, _SPEED_PER_EXCESS = 10.0, (100.0, 1_000.0), 1_000.0
+# The trajectory counts as one more point, but may cancel only this share of its own Bellman error.
+_TRAJECTORY_SHARE = 0.01
+_POOR_EXCESS = 0.03
+_MOST_TABLE = 2**25
+
+
+def design_regional(request: Request) -> tuple[Learner, Callable[..., Any], float]:
+    """The learner, its basis, and the usual rate of the closed loop."""
+    problem, region, tolerance, rng, basis, points, critic, actor, gamma, gains, law = request
+    single = not uses_float64()
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        search, basis_of = _search(problem, region, basis, points, tolerance, rng, single)
+        best = search.best
+        if best is None or search.failures():
+            raise no_controller(search)
+        critic_0 = _initial("critic", critic, search, best, best.weights)
+        actor_0 = _initial("actor", actor, search, best, critic_0)
+        speed = _WARM_SPEED
+        if critic is not None or actor is not None:
+            speed = _speed_from(actor_0, search, best)
+        gram = (best.fit.gram(best.weights) + best.fit.gram(actor_0)) / 2
+        inverse = regularised_solve(gram, np.eye(len(gram)), 1e-6 if single else 1e-12)
+        states = np.asarray(search.loop.problem.state(best.points))
+
+    rate = search.regulator.rate * speed
+    own = rate * _TRAJECTORY_SHARE
+    chosen = Gains(own, own * len(states), rate, eta_a2=0, beta=0, nu=best.fit.nu)
+    chosen_basis, described = basis_of(len(best.weights))
+    learner = regional(
+        chosen_basis,
+        states,
+        gains or chosen,
+        critic=critic_0,
+        actor=actor_0,
+        gamma=(inverse + inverse.T) / (2 * _TRAJECTORY_SHARE) if gamma is None else gamma,
+        law=law or LAW,
+    )
+    if np.median(search.excess(best.costs)) > _POOR_EXCESS:
+        warnings.warn(
+            "The best controller that `design` found regulates the box, but an estimated "
+            f"{np.median(search.excess(best.costs)):.0%} of its cost could be saved from a typical "
+            "start. Try a smaller box, or a `basis` that suits the plant.",
+            stacklevel=3,
+        )
+    percentiles = lambda costs: np.quantile(search.excess(costs), [0.5, 0.9, 1], method="higher")
+    figures = *region, np.median(best.costs.cost), percentiles(best.costs), percentiles(search.lqr)
+    choices = Choices(
+        *map(jnp.asarray, figures),
+        starts=len(search.starts),
+        basis=described,
+        points="as given" if np.ndim(points) else best.mixture,
+        weights=_described(critic),
+        gamma="the inverse Gram matrix of the points" if gamma is None else "as given",
+    )
+    return dataclasses.replace(learner, choices=choices), chosen_basis, search.regulator.rate
+
+
+def _search(
+    problem: Problem,
+    box: Box,
+    basis: Callable[..., Any] | None,
+    points: Any,
+    tolerance: float,
+    rng: np.random.Generator,
+    single: bool,
+) -> tuple[Search, Callable[[int], tuple[Any, str]]]:
+    """The finished search, and a function from a size to that basis and its description."""
+    n = len(box.lower)
+    if basis is None:
+        refuse_too_many_states(n)
+    problem = pin_on_host(problem, n)
+    lqr = regulator(problem, box.units)
+    refuse_too_stiff(lqr)
+    if basis is None:
+        # Higher degrees cancel too much for float32, and gain little over three states or more.
+        bases = ladder(symmetries(problem, box.units), 8 if single else 16 if n < 3 else 10)
+        largest, rungs = Monomials(scale=box.units, powers=bases.powers), bases.rungs
+        basis_of = lambda size: bases.basis(size, box.units)
+    else:
+        largest, rungs, basis_of = basis, [], lambda size: (basis, "as given")
+    approximator = pin_on_host(Regional(as_function("basis", largest)), n)
+    size = jax.eval_shape(Regional.features, approximator, box.units, box.units).size
+    if size > MOST_DESIGNED:
+        raise ValueError(
+            f"`basis` has {size:,} features, and `design` takes at most {MOST_DESIGNED:,}. "
+            "Leave it out, and a smaller one is chosen."
+        )
+    points, rungs = _checked_points(problem, points, n, rungs or [size])
+    loop = actor_loop(problem, approximator, np.zeros(size), n)
+    first = weights_of(lambda e: e @ lqr.P @ e, approximator, rungs[0], box)
+    search = Search(loop, lqr, box, first, points, tolerance, rng)
+    search.run(rungs)
+    return search, basis_of
+
+
+def _checked_points(
+    problem: Problem, points: Any, n: int, rungs: list[int]
+) -> tuple[Any, list[int]]:
+    """The points as deviations, or their number; and the bases that they can support."""
+    if points is None:
+        return None, rungs
+    if np.ndim(points) == 0:
+        count = points = checks.count("points", points)
+    else:
+        points = np.asarray(checks.numbers("points", points))
+        checks.shaped("`points`", points.shape, (len(points), n), "give one state a row")
+        points, count = np.asarray(problem.deviation(points)), len(points)
+    if not rungs[0] <= count <= _MOST_TABLE // rungs[-1]:
+        raise ValueError(
+            f"`points` must number from {rungs[0]:,}, one for each feature, to "
+            f"{_MOST_TABLE // rungs[-1]:,}, but there are {count:,}. Eight a feature are enough."
+        )
+    return points, rungs[:1] + [size for size in rungs[1:] if 2 * size <= count]
+
+
+def _initial(
+    name: str, given: Any, search: Search, best: Candidate, default: Float[np.ndarray, " L"]
+) -> Float[np.ndarray, " L"]:
+    loop, size = search.loop, len(best.weights)
+    if given is None:
+        return default
+    if isinstance(given, str):
+        checks.one_of(name, given, ("riccati",))
+        return np.pad(search.first_weights, (0, size - len(search.first_weights)))
+    if not callable(given):
+        return np.asarray(checked_weights(name, given, size))
+    guess = pin_on_host(as_function(name, given), len(search.box.lower))
+    value = lambda e: guess(loop.problem.state(e)) - guess(loop.problem.state(0 * e))
+    return weights_of(value, loop.approximator, size, search.box)
+
+
+def _speed_from(weights: Float[np.ndarray, " L"], search: Search, best: Candidate) -> float:
+    """For a start of the user's choosing. It warns if the laws may not lead on from there."""
+    doubt = ""
+    if not growth_rate(search.actor(weights).poles(search.box.units)) < 0:
+        doubt = "The first policy does not stabilise the plant"
+    elif not best.fit.agree(best.fit.solve(weights)[0], best.weights):
+        doubt = "Policy iteration from the first weights does not reach the fitted ones"
+    if doubt:
+        warnings.warn(
+            f"{doubt}, so a run may diverge or settle on a wrong answer. Read `run.report()`, or "
+            "leave out `critic` and `actor`.",
+            stacklevel=4,
+        )
+        return _COLD_SPEEDS[0]
+    return float(np.clip(_SPEED_PER_EXCESS * min(search.overpayment(weights), 1), *_COLD_SPEEDS))
+
+
+def _described(critic: Any) -> str:
+    if critic is None:
+        return "fitted to the Bellman equation, starting from the Riccati value"
+    return "the Riccati value" if isinstance(critic, str) else "as given"

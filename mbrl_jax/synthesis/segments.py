@@ -1,0 +1,45 @@
+"""A designed regional learner, with its points shared out among segments."""
+
+import dataclasses
+
+import numpy as np
+
+from ..adp.learner import Learner, settings_of
+from ..adp.sparse import sparse
+from ..approximators.cells import Cells
+from .regional import design_regional
+from .request import Request
+
+# Odd counts keep the set-point of a symmetric box off the borders.
+_COUNTS = {1: (5,), 2: (5, 5)}
+_MORE_STATES = 3, 3, 3
+_POINTS_PER_FEATURE, _LEAST_POINTS = 1.5, 16
+
+
+def design_sparse(request: Request) -> Learner:
+    """Each point keeps the weight that it has among them all, so no segment learns faster.
+
+    With Γ from one segment's Gram matrix, the weights would fit it alone and fail elsewhere.
+    """
+    dense, basis, rate = design_regional(request)
+    assert dense.choices is not None
+    box, n = request.box, len(request.box.lower)
+    cells = Cells(*box, (*_COUNTS.get(n, _MORE_STATES), *[1] * n)[:n])
+    points = np.asarray(request.problem.deviation(settings_of(dense)["points"]))
+    count = min(max(int(_POINTS_PER_FEATURE * len(dense.critic)), _LEAST_POINTS), len(points))
+    positions = np.clip((points - box.lower) / np.asarray(cells.width), 0, cells.counts)
+    is_cut = np.array(cells.counts) > 1
+    own = []
+    for place in cells.places():  # Those within it in random order, and then the nearest.
+        distance = np.maximum((np.abs(positions - place - 0.5) * is_cut).max(1), 0.5)
+        own.append(points[np.lexsort([request.rng.uniform(size=len(points)), distance])[:count]])
+    options = {**dense.weights._asdict(), "law": dense.law, "dwell": 0.25 / rate}
+    learner = sparse(basis, cells, np.array(own), dense.gains, **options)
+    if request.gains is None:
+        learner = learner.replace(eta_c2=dense.gains.eta_c2 * count / len(points))
+    described = (
+        f"{count} in each of {cells.size} segments, from {len(points)} {dense.choices.points}"
+    )
+    return dataclasses.replace(
+        learner, choices=dataclasses.replace(dense.choices, points=described)
+    )
