@@ -29,6 +29,7 @@ class Experience(NamedTuple):
     value_rate: Float[Array, " N"]  # ω'Wc
     cost: Float[Array, " N"]  # r
     error: Float[Array, " N"]  # δ
+    base_cost: Float[Array, " N"] | None  # r, under the policy of the base value alone.
 
 
 def tabulate(
@@ -80,4 +81,7 @@ def simulate_experience(
     if table.base is not None:
         value_rate = value_rate + table.base[0] + (table.base[1] * u).sum(-1)
     cost = table.state_cost - 0.5 * (u * slope).sum(-1)  # Ru = -slope / 2
-    return Experience(u, omega, value_rate, cost, value_rate + cost)
+    base_cost = None
+    if table.base is not None:
+        base_cost = table.state_cost + 0.25 * ((table.base[1] @ R_inverse) * table.base[1]).sum(-1)
+    return Experience(u, omega, value_rate, cost, value_rate + cost, base_cost)

@@ -90,7 +90,7 @@ class Law(eqx.Module):
         *,
         on_trajectory: bool,
     ) -> Evidence:
-        u, omega, value_rate, _, error = experience
+        u, omega, value_rate, _, error, _ = experience
         share = 1 / self.rho(gains.nu, gamma, experience, on_trajectory=on_trajectory)
         cross = shrinkage = None
         if self.actor == "full":
@@ -147,7 +147,9 @@ class Law(eqx.Module):
     ) -> Float[Array, " N"]:
         omega = experience.omega
         if self.normalizer == "cost":
-            rho = 1 + nu * experience.cost**2
+            # Otherwise a weaker input would raise the weight of its own error, and weaken further.
+            cost, least = experience.cost, experience.base_cost
+            rho = 1 + nu * (cost if least is None else jnp.maximum(cost, least)) ** 2
             # The state may be far from every point, where only this keeps the rate below η_c1.
             return rho + _quadratic_forms(jnp.ones(()), gamma, omega) if on_trajectory else rho
         if self.normalizer == "gamma":

@@ -183,7 +183,7 @@ def _at(problem: Problem, learner: Learner, y: Array, x: Array, weights: Any) ->
 
     def at(y: Array, x: Array, critic: Array, actor: Array) -> tuple[Array, ...]:
         table = tabulate(problem, approximator, y[None], x)
-        _, _, _, cost, error = simulate_experience(table, R_inverse, critic, actor)
+        _, _, _, cost, error, _ = simulate_experience(table, R_inverse, critic, actor)
         value = approximator.value(critic, y, x) - approximator.value(critic, 0 * y, x)
         features = approximator.features(y, x) - approximator.features(0 * y, x)
         return abs(error[0]) / (cost[0] + 1e-300), value, features

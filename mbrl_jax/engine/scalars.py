@@ -97,7 +97,7 @@ def _pending_ancestors(outputs: Sequence[Any]) -> list[Node]:
 
 def _evaluate(node: Node) -> Array:
     operands = [value_of(x) for x in node.operands]
-    if node.name in ("select_n", "clamp"):
+    if node.name in ("add_any", "clamp", "select_n"):
         operands = jnp.broadcast_arrays(*operands)
     result = node.operation(*operands)
     if node.name in SCALAR_CALLS and result.ndim:

@@ -64,7 +64,9 @@ def plan_solve(
     root = math.sqrt(ticks + len(schedule.marks)) if is_tracing() else 1
     checkpoints = max(32, 2 ** math.ceil(math.log2(root)))
 
-    unroll = on_cpu() and size <= MOST_UNROLLED
+    # A matrix solve at every evaluation makes scalar code long sooner.
+    solves = any(part and part.law.gamma_bound == "instant" for part in (learner, learner.outer))
+    unroll = on_cpu() and size <= MOST_UNROLLED - 2 * solves
     block_size = _block_size(size, points) if unroll else None
     lanes = _lanes(members, stepper, unroll, state_size, size * points)
     return Plan(stepper, lanes, block_size, checkpoints), schedule

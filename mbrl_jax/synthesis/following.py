@@ -30,10 +30,10 @@ from .sampling import starts_in
 from .tube import Quadratic, Shape, tube_of
 
 _WIDTHS_AND_SPREADS = (0.6, 0.1), (0.6, 0.03), (0.35, 0.1), (0.35, 0.03)
-_RIDGES = 1.0, 0.03, 1e-3, 1e-4
+_RIDGES = 1.0, 0.05, 1e-3
 _NEARLY_FROZEN = Shape(0.6, 0.03, 100.0)
 _SCREENED, _MOST_VALIDATED = 16, 5
-_GOOD, _ACCEPTABLE = 0.03, 0.08  # Excess at the 90th percentile of the starts that are screened.
+_GOOD, _ACCEPTABLE = 0.04, 0.08  # Excess at the 90th percentile of the starts that are screened.
 _INNER, _OUTER = 0.4, 0.6  # Of the box, for the regional part of a blend.
 _LEAST_TOLERANCE = 0.01  # Of a regional fit that is evaluated afresh at every point.
 
@@ -49,12 +49,16 @@ class Fitted(eqx.Module):
 class _Candidate(NamedTuple):
     learner: Learner
     shape: Shape
-    excess: Float[np.ndarray, " B"]  # From the screened starts.
+    costs: Float[np.ndarray, " B"]  # From the screened starts.
+    excess: Float[np.ndarray, " B"]
 
     @property
     def score(self) -> float:
         """Of two that cost about the same, the one that corrects less is the safer."""
         return np.log1p(self.excess / _GOOD).mean() - 0.005 * np.log(self.shape.ridge)
+
+    def is_far_better_than(self, other: "_Candidate") -> bool:
+        return np.quantile(other.excess - self.excess, 0.9, method="higher") > _ACCEPTABLE
 
     @property
     def usual_worst(self) -> float:
@@ -82,7 +86,7 @@ def design_following(request: Request, *, blend: bool) -> Learner:
         else:
             wrap = (lambda x: blended(whole, x, Region(units, 1.5 * units))) if blend else wrap
             other = bench.best(Fitted(features, whole.critic), wrap)
-            if other is not None and (best is None or other.score < best.score):
+            if other is not None and (best is None or other.is_far_better_than(best)):
                 best, basis = (
                     other,
                     f"a regional fit, since the Riccati value did not serve: {_basis_of(whole)}",
@@ -106,10 +110,10 @@ class _Bench:
             problem = pin_on_host(request.problem, n)
             self.lqr = lqr = regulator(problem, box.units, smooth=False)
             refuse_too_stiff(lqr)
-            starts = starts_in(box, 256 if n < 5 else 96, request.rng)
+            starts = starts_in(box, 192 if n < 4 else 96, request.rng)
             loops, pace = regulator_loops(problem, lqr), pace_for(lqr.poles)
             linear, frozen = (trial(loop, starts, box.units, pace) for loop in loops)
-            hardest = np.argsort(-frozen.excess)[:_SCREENED:2]
+            hardest = np.argsort(-frozen.excess)[: len(starts) // 6 : len(starts) // 48]
             order = np.r_[hardest, np.delete(np.arange(len(starts)), hardest)]
             self.starts, self.frozen, self.linear = (
                 starts[order],
@@ -117,7 +121,11 @@ class _Bench:
                 linear.cost[order],
             )
             arcs = [direct_arc(problem, lqr, e, box.units) for e in self.starts[:_SCREENED]]
-        self.least = np.array([arc.cost for arc in arcs])
+        # A local learner cannot be asked to find a route that goes the long way round.
+        reach = lambda e: np.abs(np.nan_to_num(e, posinf=0) / box.units).max()
+        is_fair = lambda arc, i: not frozen.settled[i] or reach(arc.e) <= 1.2 * reach(frozen.e[i])
+        fair = map(is_fair, arcs, order)
+        self.least = np.where(list(fair), [arc.cost for arc in arcs], np.nan)
         values = np.einsum("bi,ij,bj->b", self.starts, lqr.P, self.starts)
         self.tube = tube_of(lqr, box.units, float(np.median(values)), request.rng)
 
@@ -128,19 +136,21 @@ class _Bench:
 
         def screened(shape: Shape) -> _Candidate:
             learner = wrap(self.tube.learner(base, shape))
-            return _Candidate(learner, shape, self._excess(self._costs(learner, 0)))
+            costs = self._costs(learner, 0)
+            return _Candidate(learner, shape, costs, self._excess(costs))
 
-        tried = []
+        tried, shapes = [], set(_WIDTHS_AND_SPREADS)
         for ridge, (width, spread) in itertools.product(_RIDGES, _WIDTHS_AND_SPREADS):
-            tried.append(screened(Shape(width, spread, ridge)))
-            if tried[-1].usual_worst <= _GOOD and self._copes(tried[-1].learner):
-                return tried[-1]
+            if (width, spread) in shapes:
+                tried.append(last := screened(Shape(width, spread, ridge)))
+                if last.usual_worst <= _GOOD and self._copes(last):
+                    return last
+                if np.isinf(last.excess).sum() > _SCREENED // 4:  # Less ridge would do no better.
+                    shapes.remove((width, spread))
         tried = [x for x in tried if x.usual_worst > _GOOD]
         finalists = sorted(tried, key=lambda x: x.score)[:_MOST_VALIDATED]
-        for candidate in [*finalists, screened(_NEARLY_FROZEN)]:
-            if self._copes(candidate.learner):
-                return candidate
-        return None
+        last_resort = map(screened, [_NEARLY_FROZEN])
+        return next(filter(self._copes, itertools.chain(finalists, last_resort)), None)
 
     def choices(self, best: _Candidate, basis: str) -> Choices:
         percentiles = lambda excess: np.quantile(excess, [0.5, 0.9, 1], method="higher")
@@ -153,7 +163,7 @@ class _Bench:
             points=f"{points} that follow the state, within {best.shape.spread:g} of its way home",
             weights="zero for the kernels",
             gamma=f"a prior on them, with the ridge {best.shape.ridge:g}",
-            source=f"from {_SCREENED} starts, half of them hard",
+            source=f"from {_SCREENED} starts, detours aside",
         )
 
     def _figures(self, excess: Any = (np.nan,) * 3, lqr_excess: Any = (np.nan,) * 3) -> Choices:
@@ -161,10 +171,10 @@ class _Bench:
         arrays: Any = [jnp.asarray(np.array(x, float)) for x in figures]
         return Choices(*arrays)
 
-    def _copes(self, learner: Learner) -> bool:
+    def _copes(self, candidate: _Candidate) -> bool:
         """Whether it regulates every start, and nowhere costs much more than the frozen Riccati."""
         for first in range(0, len(self.starts), _SCREENED):
-            costs = self._costs(learner, first)
+            costs = candidate.costs if first == 0 else self._costs(candidate.learner, first)
             if not (np.isfinite(costs) & (costs <= 1.15 * self.frozen[first:][:_SCREENED])).all():
                 return False
         return True
@@ -173,7 +183,8 @@ class _Bench:
         """While learning, from one batch of the starts; infinite where the state is not home."""
         problem, starts, P = self.request.problem, self.starts[first:][:_SCREENED], self.lqr.P
         t1, far = 6 / -growth_rate(self.lqr.poles), 100 * np.linalg.norm(self.request.box.units)
-        options = {"ts": [t1], "rtol": 1e-3, "atol": 1e-4, "max_steps": 20_000, "bound": far}
+        most = 1_000 + int(2 * t1 * (np.abs(self.lqr.poles).max() + 100 * self.lqr.rate))
+        options = {"ts": [t1], "rtol": 1e-3, "atol": 1e-4, "max_steps": most, "bound": far}
         learner = dataclasses.replace(learner, choices=self._figures())  # It scales `atol`.
         run = sweep(problem, learner, problem.state(starts), t1, **options)
         ends, paid = np.asarray(problem.deviation(run.x[:, 0]), float), np.asarray(run.cost[:, 0])
