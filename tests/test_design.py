@@ -53,6 +53,16 @@ def test_the_optimum_is_found_where_no_regulator_copes():
     assert mj.optimum(problem, 0.0).cost == 0
 
 
+def test_a_cheaper_detour_is_told_apart_from_the_direct_optimum():
+    """From far enough over, a pendulum does better to swing right through and come back."""
+    best = mj.optimum(PENDULUM.problem, [1.5, 0])
+    t, x, u = best.detour.t, best.detour.x, best.detour.u[:, 0]
+    assert best.cost == pytest.approx(94.178, rel=1e-5) and x[:, 0].max() > np.pi
+    assert best.detour.cost == pytest.approx(np.trapezoid((x**2).sum(1) + u**2, t), rel=1e-3)
+    pushed = np.trapezoid(9.81 * np.sin(x[:, 0]) - 0.1 * x[:, 1] + u, t)
+    assert best.detour.cost < 60 and pushed == pytest.approx(x[-1, 1], abs=0.01)
+
+
 def test_online_learning_from_the_riccati_weights_beats_them_frozen():
     problem, box, starts, t1, optima = PENDULUM
     learner = mj.design(problem, box, critic="riccati")
@@ -62,7 +72,7 @@ def test_online_learning_from_the_riccati_weights_beats_them_frozen():
     np.testing.assert_allclose(comparison.costs["LQR"][1:3], [102.2296, 150.6142], rtol=1e-5)
     assert comparison.excess["while learning"].max() < 0.03
     assert comparison.excess["initial, frozen"].max() > 0.27
-    assert comparison.run.report().converged.all()
+    assert comparison.run.report().converged.all() and "detour saves" in str(comparison)
 
 
 def test_a_plant_that_lqr_cannot_hold():
@@ -82,7 +92,8 @@ def test_the_units_of_the_state_change_nothing():
     learner = mj.design(problem, np.array(PENDULUM.box) * scale)
     np.testing.assert_allclose(learner.critic, designed("pendulum").critic, atol=1e-6)
     cost = mj.simulate(problem, learner, [1500, 0], 8.0).cost[-1]
-    assert cost == pytest.approx(PENDULUM.optimal_costs[1], rel=1e-4)
+    costs = cost, mj.optimum(problem, [1500, 0]).cost
+    np.testing.assert_allclose(costs, PENDULUM.optimal_costs[1], rtol=1e-4)
 
 
 @pytest.mark.parametrize("millimetres", [1.0, 1e3])
@@ -143,6 +154,17 @@ def test_a_set_point_and_its_trim():
     np.testing.assert_allclose([*run.x[-1], *run.u[-1], *problem.trim], [3, 0, -12, -12], atol=1e-6)
     with pytest.raises(ValueError, match="with `trim`.*moves at"):
         mj.design(mj.Problem(problem.system, set_point=rest, trim=-11), ([2, -1], [5, 1]))
+
+
+def test_the_trim_is_the_cheapest_and_a_plant_that_it_cannot_hold_is_named():
+    system = lambda a: mj.ControlAffine(lambda x, a: -a * x, lambda x: jnp.ones((1, 2)), {"a": a})
+    problem = mj.Problem(system(1.0), R=np.diag([1, 3]), set_point=4.0)
+    np.testing.assert_allclose(problem.trim, [3, 1])
+    learner = mj.regional(mj.Monomials(2), [[5.0]], NO_LEARNING, critic=1.0, gamma=1.0)
+    run = mj.simulate(problem, learner, 5.0, 10.0, plant=system(1.01))
+    assert run.report().reasons[0].startswith("There is an offset")
+    with pytest.raises(ValueError, match="settles elsewhere"):
+        mj.compare(problem, learner, 5.0, 10.0, plant=system(1.01))
 
 
 def test_each_choice_can_be_overridden_and_is_shown():

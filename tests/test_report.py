@@ -95,6 +95,14 @@ def test_weights_that_are_right_for_a_wrong_model_are_not_converged():
     assert report.bellman_error < 1e-3 and not report.converged
 
 
+def test_a_policy_that_is_right_only_far_from_the_start_is_not_converged():
+    problem = mj.Problem(mj.ControlAffine(lambda x: x + x**3, lambda x: 1 + 0 * x))
+    gains = mj.Gains(0, 5, 10, 0, 1, 0.005, 1e6)
+    learner = mj.regional(mj.Monomials(2), [[0.05], [0.1], [-0.1]], gains, critic=3.0, gamma=1e3)
+    report = mj.simulate(problem, learner, 1.18, 10.0).report()
+    assert report.excess < 1e-3 and "own start" in report.reasons[0]
+
+
 def test_a_report_cannot_pass_for_a_verdict():
     with pytest.raises(TypeError, match="report.converged"):
         bool(run().report())
