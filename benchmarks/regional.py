@@ -35,12 +35,16 @@ def _gains(learner, members=None):
     return {name: float(value) * scale() for name, value in vars(learner.gains).items()}
 
 
-def _states(members, n):
+def states(members, n):
     return np.random.default_rng(0).uniform(-1, 1, (members, n))
 
 
+def euler(t1):
+    return {"ts": [t1], "dt": DT, "solver": diffrax.Euler()}
+
+
 def _options(t1, adaptive=False):
-    return {"ts": [t1]} | (TOLERANCES if adaptive else {"dt": DT, "solver": diffrax.Euler()})
+    return {"ts": [t1]} | TOLERANCES if adaptive else euler(t1)
 
 
 def _by_hand(problem, learner, t1, adaptive=False):
@@ -56,7 +60,7 @@ def _by_hand(problem, learner, t1, adaptive=False):
 
 
 def _batch(problem, learner, members, t1, adaptive=False):
-    x0, gains = _states(members, learner.extrapolation.points.shape[1]), _gains(learner, members)
+    x0, gains = states(members, learner.extrapolation.points.shape[1]), _gains(learner, members)
     options = _options(t1, adaptive)
     sweep = lambda x0, gains: mj.sweep(problem, learner, x0, t1, vary=gains, **options).cost[:, 0]
     one = lambda x0, k: mj.simulate(problem, learner.replace(**k), x0, t1, **options).cost[0]
@@ -91,7 +95,7 @@ def two_state_sweep():
     problem, learner = _two_state()
     members, t1 = 1024, 2.0
     weights = np.concatenate([np.ravel(part) for part in (*learner.weights, 0.0)])
-    starts = np.hstack([_states(members, 2), np.tile(weights, (members, 1))])
+    starts = np.hstack([states(members, 2), np.tile(weights, (members, 1))])
     gains = np.column_stack(list(_gains(learner, members).values()))
     points = np.asarray(learner.extrapolation.points)
 
@@ -140,7 +144,7 @@ def adaptive_sweep():
 
 def sweep_gradient():
     problem, learner = _two_state()
-    x0, by_hand = _states(128, 2), jax.vmap(_by_hand(problem, learner, 1.0), (0, None))
+    x0, by_hand = states(128, 2), jax.vmap(_by_hand(problem, learner, 1.0), (0, None))
     ours = lambda k: mj.sweep(problem, learner.replace(**k), x0, 1.0, **_options(1.0)).cost.mean()
     losses = {"jit(grad(sweep))": ours, "hand-written": lambda k: by_hand(x0, k).mean()}
     contenders = {

@@ -73,7 +73,8 @@ def run_unrolled(
 def _work(equation: JaxprEqn) -> int:
     sizes = [math.prod(getattr(x.aval, "shape", ())) for x in (*equation.invars, *equation.outvars)]
     if equation.primitive.name == "dot_general":
-        return math.isqrt(math.prod(sizes))
+        summed = equation.params["dimension_numbers"][0][0]
+        return sizes[-1] * math.prod(equation.invars[0].aval.shape[i] for i in summed)  # pyright: ignore
     return max(sizes, default=0)
 
 

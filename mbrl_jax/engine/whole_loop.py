@@ -83,7 +83,7 @@ def _is_self_contained(jaxpr: Any) -> bool:
 
 def _is_allowed(equation: Any) -> bool:
     name, inputs = equation.primitive.name, [x.aval for x in equation.invars]
-    if name in _PASSING_ON:
+    if name in _PASSING_ON or name in ("squeeze", "stop_gradient"):  # These move no entry.
         return True
     if name in ("scatter", "scatter-add", "gather"):
         return inputs[1].ndim == 1  # With one index, XLA makes it a slice.

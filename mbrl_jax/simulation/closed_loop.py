@@ -58,9 +58,9 @@ class ClosedLoop(eqx.Module):
 
     def rows(self, t: Time, y: State, prepared: PyTree, part: int = 0) -> PyTree:
         """One for each extrapolation point that is now in use."""
-        x, _, _, clock = self.split(y)
-        rule = self.learner.parts(clock)[part].rule
-        return rule and rule.rows(prepared, self.learner.age + t, x, held_by(clock))
+        learner, x = self.learner, y[: self.state_size]
+        rule = learner.outer.extrapolation if part and learner.outer else learner.extrapolation
+        return rule and rule.rows(prepared, learner.age + t, x, held_by(_clock_in(y, learner)))
 
     def extrapolate(self, y: State, rows: PyTree, part: int = 0) -> Evidence | None:
         """The evidence from some of those rows."""
@@ -168,10 +168,14 @@ def join(pieces: Pieces, learner: Learner) -> State:
 
 def split(y: State, n: int, size: int, learner: Learner) -> Pieces:
     """The inverse of `join`, for `n` states and `size` features. `learner` has any constant Γ."""
-    flows, held = learner.gamma_flows, clock_size(learner)
+    flows = learner.gamma_flows
     critic, actor, gamma = unpack(y[n + 1 :], size, (1, 1, 2 if flows else None))
     weights = Weights(critic, actor, gamma if flows else learner.gamma)
-    return Pieces(y[:n], y[n], weights, lax.stop_gradient(y[-held:]) if held else None)
+    return Pieces(y[:n], y[n], weights, _clock_in(y, learner))
+
+
+def _clock_in(y: State, learner: Learner) -> Float[Array, " H"] | None:
+    return None if learner.clock is None else lax.stop_gradient(y[-clock_size(learner) :])
 
 
 def clock_size(learner: Learner) -> int:

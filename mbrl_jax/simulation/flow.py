@@ -68,12 +68,10 @@ class Flow(eqx.Module):
 
     def rates(self, t: Times, y: States) -> States:
         loop, total = self.loop, None
-        blocks, others = self.batches or _in_blocks(
-            self._on_lanes(ClosedLoop.rows)(loop, t, y, self.prepared), self.block_size
-        )
+        blocks, others = self.batches or _in_blocks(self._rows(t, y), self.block_size)
         if blocks is not None:
             add = functools.partial(self._on_lanes(_add_evidence), loop, y)
-            first = jax.tree.map(lambda rows: rows[0], blocks)
+            first = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), blocks)
             total = jax.tree.map(jnp.zeros_like, jax.eval_shape(add, first, None))
             total, _ = lax.scan(lambda total, rows: (add(rows, total), None), total, blocks)
         return self._on_lanes(_rates)(loop, t, y, others, total)
@@ -101,6 +99,11 @@ class Flow(eqx.Module):
 
     def across_switch(self, before: States, after: States, heading: States) -> States:
         return self._on_lanes(ClosedLoop.across_switch)(self.loop, before, after, heading)
+
+    def _rows(self, t: Times, y: States) -> PyTree:
+        # Rows that were prepared are only copied, which scalar code would do one entry at a time.
+        unroll = bool(self.block_size) and self.prepared is None
+        return _lane_form(ClosedLoop.rows, unroll)(self.loop, t, y, self.prepared)
 
     def _on_lanes(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return _lane_form(function, bool(self.block_size))
