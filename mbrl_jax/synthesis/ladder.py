@@ -48,18 +48,23 @@ def refuse_too_many_states(n: int) -> None:
 def ladder(flips: Int[np.ndarray, "k n"], most_degree: int) -> Ladder:
     """Monomials that no flip changes. Where a degree has too many, those of fewest states."""
     n = flips.shape[1]
-    terms, rungs = list(terms_of(2, n)), []
+    terms, rungs, most_mixed = list(terms_of(2, n)), [], n
     for degree in range(3, most_degree + 1):
-        if degree % 2 and len(terms) not in rungs:  # An odd degree alone makes a poor top.
+        # An odd degree alone makes a poor top, and a rung that adds little is not worth a fit.
+        if degree % 2 and len(terms) > 1.1 * max(rungs, default=0):
             rungs.append(len(terms))
-        for mixed in range(1, min(degree, n) + 1):
+        for mixed in range(1, min(degree, most_mixed) + 1):
             room = _USUAL_MOST - len(terms)
             kept = (t for t in _mixing(mixed, degree, n) if not (flips[:, t].sum(1) % 2).any())
             tier = list(itertools.islice(kept, max(room, 0) + 1))
             if len(tier) > room:
-                return _finished(terms, rungs, n)
+                most_mixed = mixed - 1
+                break
             terms += tier
-    return _finished(terms, rungs, n)
+    terms.sort(key=lambda term: (len(term), term))
+    return Ladder(
+        np.array([np.bincount(term, minlength=n) for term in terms]), sorted({*rungs, len(terms)})
+    )
 
 
 def _mixing(mixed: int, degree: int, n: int) -> Iterator[Term]:
@@ -67,12 +72,6 @@ def _mixing(mixed: int, degree: int, n: int) -> Iterator[Term]:
     for states in itertools.combinations(range(n), mixed):
         for more in itertools.combinations_with_replacement(states, degree - mixed):
             yield tuple(sorted(states + more))
-
-
-def _finished(terms: list[Term], rungs: list[int], n: int) -> Ladder:
-    terms.sort(key=lambda term: (len(term), term))
-    powers = np.array([np.bincount(term, minlength=n) for term in terms])
-    return Ladder(powers, sorted({*rungs, len(terms)}))
 
 
 def symmetries(problem: Problem, units: Float[np.ndarray, " n"]) -> Int[np.ndarray, "k n"]:

@@ -64,6 +64,7 @@ class Search:
         self.cheapest = np.full(count, np.inf)
         self.paths: dict[int, Path] = {}
         self.best: Candidate | None = None
+        self.earlier: list[Candidate] = []
         self.work = 0.0
         self.R_inverse = np.asarray(self.loop.problem.inverse_input_weight(len(self.box.lower)))
         # Two regulators give the first paths. Either may be the one that copes.
@@ -92,6 +93,8 @@ class Search:
             if idle == 2:
                 break
         self._check_on_new_starts(order)
+        if self.failures():
+            self._fall_back()
 
     def excess(self, costs: Costs) -> Float[np.ndarray, " B"]:
         """(J - J*) / J. The estimate is local, so it cannot see a cheaper route that was found."""
@@ -132,6 +135,17 @@ class Search:
             if not self.failures():
                 return
 
+    def _fall_back(self) -> None:
+        """To a smaller fit that regulates every start, though it costs more."""
+        for candidate in self.earlier[::-1]:
+            tried = len(candidate.costs.cost)
+            if np.isfinite(candidate.costs.cost).all():
+                others = self._try(self.actor(candidate.weights), tried, len(self.starts))
+                if np.isfinite(others.cost).all():
+                    self.best = candidate._replace(costs=_joined(candidate.costs, others))
+                    return
+        self._attempt(len(self.first_weights), *LAST_RESORT)
+
     def _is_good(self) -> bool:
         if self.best is None:
             return False
@@ -151,7 +165,7 @@ class Search:
 
     def _attempt(self, size: int, mixture: str) -> None:
         best = self.best
-        known = self.first_weights if best is None else best.weights
+        known = self.first_weights if best is None or size < len(best.weights) else best.weights
         weights, points = np.pad(known, (0, size - len(known))), self._points(size, mixture)
         table = table_on_host(self.loop.problem, self.loop.approximator, points)
         # Points beyond the box may be where the model is undefined.
@@ -175,6 +189,7 @@ class Search:
         lost, score = self._score(costs)
         score += _WORTHWHILE * (size > len(known))
         if best is None or (lost, score) < self._score(best.costs):
+            self.earlier += [best] if best else []
             self.best = Candidate(weights, points, mixture, fit, costs)
 
     def _points(self, size: int, mixture: str) -> Float[np.ndarray, "N n"]:
@@ -186,7 +201,8 @@ class Search:
         emphasis = np.ones(len(self.starts))
         if self.best is not None:  # Half the points go where the best so far does worst.
             need = np.minimum(self.excess(self.best.costs), 1) ** 0.5
-            emphasis += need / max(need.mean(), 1e-9)
+            lost = np.isinf(self.best.costs.cost)
+            emphasis += need / max(need.mean(), 1e-9) + 0.2 * lost / max(lost.mean(), 1e-9)
         shares = (MIXTURES | LAST_RESORT)[mixture]
         return draw(shares, count, self.box, list(self.paths.values()), emphasis[rows], self.rng)
 
