@@ -2,12 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint packaging benchmarks
+.PHONY: demo test test-all lint packaging benchmarks
 
 demo: $(VENV)/.installed
 	$(BIN)/mbrl-jax run two-state
 
 test: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
+
+test-all: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/.dev

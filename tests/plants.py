@@ -2,6 +2,7 @@
 
 import diffrax
 import jax.numpy as jnp
+import pytest
 
 import mbrl_jax as mj
 from mbrl_jax.examples import two_state
@@ -20,6 +21,11 @@ def two_state_staf(points, **options):
     centers = mj.Pattern(0.7 * jnp.array([[0, 1], [0.866, -0.5], [-0.866, -0.5]]), mj.Shrink())
     gains = mj.Gains(0.001, 0.25, 1.2, 0.01, 0.003, 0.05)
     return mj.staf(centers, points, gains, critic=0.4, actor=0.28, gamma=250, **options)
+
+
+def slow(*arguments):
+    """A case of a parametrised test that only `make test-all` runs."""
+    return pytest.param(*arguments, marks=pytest.mark.slow)
 
 
 def unit_input(x):

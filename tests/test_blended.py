@@ -57,6 +57,7 @@ def test_the_regional_weights_are_found_and_kept_while_the_state_is_away():
     ).all()
 
 
+@pytest.mark.slow
 def test_each_part_has_its_own_gains_to_sweep_and_tune():
     options = {"dt": 0.01, "solver": diffrax.Euler()}
     runs = mj.sweep(PROBLEM, blend(), [-3, 3], 1.0, vary={"staf_eta_c2": [0, 0.03]}, **options)

@@ -11,9 +11,13 @@ from scipy.linalg import solve_continuous_are
 import mbrl_jax as mj
 from mbrl_jax.examples import EXAMPLES, pendulum
 
-from .plants import NO_LEARNING, linear, scalar_problem, unit_input
+from .plants import NO_LEARNING, linear, scalar_problem, slow, unit_input
 
-PLANTS = "two-state pendulum van-der-pol cart-pole two-link-arm quadrotor".split()
+PLANTS = [
+    "pendulum",
+    "cart-pole",
+    *map(slow, ["two-state", "van-der-pol", "two-link-arm", "quadrotor"]),
+]
 PENDULUM = pendulum.benchmark()
 ROOT = 1 + 2**0.5
 SQUARE = [-1, -1], [1, 1]
@@ -37,7 +41,7 @@ def test_within_half_a_percent_of_collocation_with_the_laws_live(name):
     np.testing.assert_array_less(np.abs(run.x), 0.01)
 
 
-@pytest.mark.parametrize("name", ["van-der-pol", "cart-pole", "two-link-arm"])
+@pytest.mark.parametrize("name", ["cart-pole", slow("van-der-pol"), slow("two-link-arm")])
 def test_the_optimum_agrees_with_collocation(name):
     problem, _, starts, _, optima = EXAMPLES[name].benchmark()
     np.testing.assert_allclose([mj.optimum(problem, x).cost for x in starts], optima, rtol=5e-5)
@@ -75,6 +79,7 @@ def test_online_learning_from_the_riccati_weights_beats_them_frozen():
     assert comparison.run.report().converged.all() and "detour saves" in str(comparison)
 
 
+@pytest.mark.slow
 def test_a_plant_that_lqr_cannot_hold():
     drift = lambda x: jnp.array([x[1], x[0] + x[0] ** 3])
     problem = mj.Problem(mj.ControlAffine(drift, second_state))
@@ -96,7 +101,7 @@ def test_the_units_of_the_state_change_nothing():
     np.testing.assert_allclose(costs, PENDULUM.optimal_costs[1], rtol=1e-4)
 
 
-@pytest.mark.parametrize("millimetres", [1.0, 1e3])
+@pytest.mark.parametrize("millimetres", [slow(1.0), 1e3])
 def test_every_seed_gives_the_riccati_weights_of_a_double_integrator(millimetres):
     problem = linear([[0, millimetres], [0, 0]], [[0], [1]], Q=np.diag([millimetres**-2, 1]))
     scale = np.array([millimetres, 1])

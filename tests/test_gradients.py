@@ -13,7 +13,7 @@ from mbrl_jax.engine.march import march
 from mbrl_jax.examples import two_state
 from mbrl_jax.simulation import solve
 
-from .plants import EULER, LEARNER, PROBLEM, X0, fixed_feedback
+from .plants import EULER, LEARNER, PROBLEM, X0, fixed_feedback, slow
 
 BOTH_MODES = pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
 
@@ -51,9 +51,9 @@ def everything(p, call, degree, law, options):
     ("call", "degree", "law", "options"),
     [
         (mj.simulate, 2, mj.Law(), {"rtol": 1e-13}),
-        (mj.sweep, 2, mj.Law(gamma_bound="spectral"), {"rtol": 1e-13}),
+        slow(mj.sweep, 2, mj.Law(gamma_bound="spectral"), {"rtol": 1e-13}),
         (mj.sweep, 2, mj.Law(gamma_bound="smooth"), EULER),
-        (mj.sweep, 4, mj.Law(gamma_bound="smooth"), {"dt": 2e-3, "solver": diffrax.Heun()}),
+        slow(mj.sweep, 4, mj.Law(gamma_bound="smooth"), {"dt": 2e-3, "solver": diffrax.Heun()}),
     ],
 )
 def test_every_derivative_matches_central_differences(call, degree, law, options):
@@ -77,6 +77,7 @@ def test_memory_grows_no_faster_than_the_root_of_the_steps():
     assert memory(256.0) <= 16 * memory(1.0)
 
 
+@pytest.mark.slow
 def test_float32_gradients_agree_with_float64():
     """Here rounding is near enough to the tolerance to sway which steps are accepted."""
 

@@ -31,6 +31,7 @@ def test_the_arm_comes_within_five_percent_of_its_bound():
     assert np.mean([check.cost for check in checks]) < 1.05 * np.mean(bounds)
 
 
+@pytest.mark.slow
 def test_a_task_that_the_quick_fit_cannot_hold_is_refined():
     task, starts = reaching.skill(), reaching.training_paths(None, 300, KEY).x[:, 0]
     solution = arm().solve(task)
@@ -49,6 +50,7 @@ def test_a_wall_that_no_polynomial_fits_is_not_a_success():
 
 
 @pytest.mark.filterwarnings("ignore:The solution is not ok")  # It is given few samples here.
+@pytest.mark.slow
 def test_the_arm_example_runs_and_the_skill_gathers_samples_near_the_plane():
     text, figure, _ = five_joint_arm.demonstrate(paths=100, runs=10, rank=40)
     null, skill = (int(line.split("%")[0].split()[-1]) for line in text.splitlines()[-2:])

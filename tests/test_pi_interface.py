@@ -209,6 +209,7 @@ def test_a_mistake_is_named(message):
         MISTAKES[message]()
 
 
+@pytest.mark.slow
 def test_the_double_slit_example_runs():
     text, figure, ok = double_slit.demonstrate(sizes=(10_000,), repeats=1, runs=30)
     rows = {line[:24].strip(): line[24:].split() for line in text.splitlines()[3:11]}

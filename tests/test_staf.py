@@ -118,6 +118,7 @@ def test_a_design_halves_what_the_frozen_start_overpays_and_never_fails():
     assert np.abs(runs.x).max() < 0.01
 
 
+@pytest.mark.slow
 def test_a_design_copes_with_a_kink():
     problem, box, (x0,), t1, (least,) = three_state.benchmark()
     comparison = mj.compare(problem, mj.design(problem, box, method="staf"), x0, t1)

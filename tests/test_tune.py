@@ -18,6 +18,7 @@ def scalar_learner(weight=4.0):
     return mj.regional(mj.Monomials(2), [[0.5], [1.0]], gains, critic=weight, gamma=1.0)
 
 
+@pytest.mark.slow
 def test_the_authors_gains_come_within_one_percent_on_unseen_states(capsys):
     result = mj.tune(PROBLEM, LEARNER, mj.sobol([-2, -2], [2, 2], 8), 4.0, steps=60)
     assert "step 60 of 60" in capsys.readouterr().err
