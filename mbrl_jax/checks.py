@@ -56,8 +56,13 @@ def signed(name: str, array: Numbers, *, positive: bool) -> Numbers:
     return array
 
 
+def positive_scalar(name: str, value: Any) -> Numbers:
+    return signed(name, scalar(name, value), positive=True)
+
+
 def positive(name: str, value: Any) -> float:
-    return float(signed(name, scalar(name, value), positive=True))
+    """For a number that cannot be traced."""
+    return float(positive_scalar(name, value))
 
 
 def count(name: str, value: Any, *, least: int = 1) -> int:
@@ -121,6 +126,8 @@ def key_data(key: Any, batch_rank: int = 0) -> Array:
 
 
 def optional_function(name: str, value: Any) -> Any:
+    if isinstance(value, type):
+        raise TypeError(f"`{name}` must be a function, but is a class. Pass `{value.__name__}()`.")
     if value is not None and not callable(value):
         raise TypeError(f"`{name}` must be a function or None, but got {type(value).__name__}.")
     return value

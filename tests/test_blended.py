@@ -67,6 +67,12 @@ def test_each_part_has_its_own_gains_to_sweep_and_tune():
     assert result.loss < result.initial_loss and "staf_eta_c2" in str(result)
 
 
+def test_points_that_miss_the_region_are_refused():
+    shifted = mj.Problem(mj.ControlAffine(lambda x: 9 - x, lambda x: jnp.ones(2)), set_point=[9, 9])
+    with pytest.raises(ValueError, match="add any set-point"):
+        mj.simulate(shifted, blend(), [9, 8], 1.0)
+
+
 def test_a_design():
     problem, box, starts, t1, optima = van_der_pol.benchmark()
     learner = mj.design(problem, box, method="blended")

@@ -54,6 +54,27 @@ def test_sinusoidal_points():
     np.testing.assert_allclose(points(jnp.array([1.0, 0]), 1.0), expected)
 
 
+ANY_SIZE = lambda x: x + mj.simplex(len(x))
+STEADY = {"gains": mj.Gains(1, 1, 1, 1, 1, 1), "critic": 0.4, "gamma": 1}
+INSTANT = {"law": mj.Law(gamma_bound="instant"), "gamma": 0}
+REFUSALS = {
+    "`critic` weight for each centre": lambda: mj.staf(ANY_SIZE, None, **STEADY),
+    "`half_width` for each state": lambda: mj.staf(ANY_SIZE, mj.RandomPoints(2, 1), **STEADY),
+    r"Pattern\(offsets\)": lambda: mj.staf(mj.simplex(2), None, **STEADY),
+    r"Pass `Shrink\(\)`": lambda: mj.Pattern(mj.simplex(2), mj.Shrink),
+    "positive": lambda: mj.staf(mj.Pattern([[1]]), None, **STEADY | INSTANT),
+    "one number": lambda: mj.local_weights(lambda y: y, mj.simplex(2), [0, 0], 1),
+    "overflows": lambda: mj.local_weights(VALUE, 30 + mj.simplex(2), [30, 30], 1),
+    "must hold zero": lambda: mj.Cells([1, -1], [5, 1], 4),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_a_refusal_gives_its_cause(message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        REFUSALS[message]()
+
+
 def test_the_published_set_up_blows_up_on_about_three_seeds_in_ten():
     """Runs of the authors' code: 86 of 300 blew up, and the rest cost 2.836 ± 0.010."""
     learner = two_state_staf(mj.RandomPoints(1, 2.1, 1e-3, mj.Shrink()), **AUTHORS_STAF)

@@ -7,14 +7,13 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree, UInt32
 
 from .. import checks
 from ..approximators.approximator import AbstractApproximator
 from ..approximators.cells import Cells, number
 from ..approximators.following import rows_of_states
-from ..approximators.patterns import around, checked_half_width
+from ..approximators.patterns import around, checked_half_width, widened
 from ..engine.function import Function, as_function
 from ..systems.problem import Problem
 from .bellman import Table, tabulate
@@ -113,12 +112,13 @@ class RandomPoints(AbstractClocked):
         self,
         count: int,
         half_width: ArrayLike,
-        period: float = 0.01,
+        period: ArrayLike = 0.01,
         shrink: Callable[..., Any] | None = None,
     ):
         self.size = checks.count("count", count)
         self.half_width = checked_half_width(half_width)
-        self.period = jnp.asarray(np.float64(checks.positive("period", period)))
+        self.period = jnp.asarray(checks.positive_scalar("period", period))
+        checks.optional_function("shrink", shrink)
         self.shrink = None if shrink is None else as_function("shrink", shrink)
         self.key = jnp.zeros(2, jnp.uint32)
 
@@ -132,7 +132,7 @@ class RandomPoints(AbstractClocked):
         return jax.random.uniform(key, held.shape, jnp.float32, -1, 1).astype(float)
 
     def rows(self, prepared: None, t: _Time, x: _State, held: _Held) -> Float[Array, "N n"]:
-        return around(x, self.half_width * held.reshape(self.size, -1), self.shrink)
+        return around(x, widened(held.reshape(self.size, -1), self.half_width), self.shrink)
 
 
 class Segments(AbstractClocked):

@@ -1,6 +1,7 @@
 """One learner: an approximator, an extrapolation rule and a law, with its gains and its state."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -147,11 +148,14 @@ def assemble(
     """A new learner with `size` features, from settings that the user gave."""
     refuse_too_many_features(size)
     initial = critic, critic if actor is None else actor, gamma
-    weights = map(checked_weights, Weights._fields, initial, [size] * 3)
+    laws = [checks.instance("law", law, Law, "`Law(...)`")]
+    weights = (
+        checked_weights(*pair, size, 0, laws) for pair in zip(Weights._fields, initial, strict=True)
+    )
     return Learner(
         approximator,
         rule,
-        checks.instance("law", law, Law, "`Law(...)`"),
+        law,
         checks.instance("gains", gains, Gains, "`Gains(...)`"),
         None,
         None if probe is None else pin(as_function("probe", probe, takes="t"), 0),
@@ -179,7 +183,8 @@ def checked_setting(learner: Learner, name: str, value: Any, batch_rank: int = 0
     settings = settings_of(learner)
     checks.one_of("name", name, tuple(settings))
     if name in Weights._fields:
-        return checked_weights(name, value, learner.critic.shape[-1], batch_rank)
+        laws = [part.law for part in (learner, learner.outer) if part]
+        return checked_weights(name, value, learner.critic.shape[-1], batch_rank, laws)
     if name == "key":
         return checks.key_data(value, batch_rank)
     gain = gain_name(name)
@@ -217,10 +222,13 @@ def single_learner(learner: Any) -> Learner:
     return learner
 
 
-def checked_weights(name: str, value: Any, size: int, batch_rank: int = 0) -> checks.Numbers:
+def checked_weights(
+    name: str, value: Any, size: int, batch_rank: int = 0, laws: Sequence[Law] = ()
+) -> checks.Numbers:
     """`value` as a critic, an actor or Γ. One number fills a vector or scales the identity."""
     if name == "gamma":
-        array = checks.weight_matrix(name, value, definite=False, batch_rank=batch_rank)
+        is_inverted = any(law.gamma_bound == "instant" for law in laws)
+        array = checks.weight_matrix(name, value, definite=is_inverted, batch_rank=batch_rank)
         unit = np.eye(size)
     else:
         array, unit = checks.numbers(name, value), np.ones(size)
@@ -247,7 +255,12 @@ def check_fit(learner: Learner, x: Float[Array, " n"]) -> None:
     """Refuse a state that the learner was not made for."""
     check_state_size(learner, "x", len(x))
     features = learner.approximator.features(x, x)
-    checks.shaped("`critic`", learner.critic.shape, features.shape, "give one weight a feature")
+    checks.shaped(
+        "`critic`",
+        learner.critic.shape,
+        features.shape,
+        "give one weight for each feature or kernel",
+    )
 
 
 def _value_at(problem: Problem, learner: Learner, x: Float[Array, " n"]) -> Float[Array, ""]:

@@ -43,7 +43,7 @@ def sparse(
         actor: The initial actor weights Wa, likewise. By default they equal the critic's.
         gamma: The initial gain matrix Γ, (L, L), or a multiple of the identity.
         local: Whether each corner of the segments has its own weights for the basis, which act only
-            in the segments that meet there. Weights for one basis are copied to every corner.
+            in the segments that meet there. Weights or Γ for one basis go to every corner.
         hysteresis: How far the state must pass a border to switch, as a share of a segment's width.
         dwell: The time between looks at the state, and so the least between two switches.
         law: The form of the laws: by default (30)-(32), and with `local` a constant Γ.
@@ -51,7 +51,7 @@ def sparse(
     """
     n = len(checks.instance("cells", cells, Cells, "`Cells(lower, upper, count)`").counts)
     margin = checks.signed("hysteresis", checks.scalar("hysteresis", hysteresis), positive=False)
-    period = jnp.asarray(np.float64(checks.positive("dwell", dwell)))
+    period = jnp.asarray(checks.positive_scalar("dwell", dwell))
     rule = Segments(period, cells, _offsets(cells, points), jnp.asarray(margin))
     approximator, size = pinned_basis(basis, n)
     checks.one_of("local", local, (False, True))
@@ -66,6 +66,8 @@ def sparse(
         spread = lambda x: (
             jnp.tile(jnp.asarray(x), approximator.size // size) if np.shape(x) == (size,) else x
         )
+        if np.shape(gamma) == (size, size):
+            gamma = jnp.kron(np.eye(approximator.size // size), jnp.asarray(gamma))
         critic, actor, size = spread(critic), spread(actor), approximator.size
     nowhere = np.full(n, -np.finfo(np.float16).max, float)
     return assemble(
@@ -79,6 +81,9 @@ def _offsets(cells: Cells, points: Any) -> Any:
         refuse_too_many("points", checks.count("points", points) * cells.size)
         return cells.lower + cells.width * (cells.places()[:, None] + unit_sobol(n, points, 0))
     points = checks.numbers("points", points)
-    count = max(points.shape[1], 1) if points.ndim == 3 else 1
-    checks.shaped("`points`", points.shape, (cells.size, count, n), "give each segment as many")
+    if points.ndim != 3 or points.shape[::2] != (cells.size, n) or not points.size:
+        raise ValueError(
+            f"`points` must have shape ({cells.size}, N, {n}), but has {points.shape}: give N for "
+            "each segment, or pass N alone."
+        )
     return jnp.asarray(points)

@@ -1,8 +1,9 @@
 """The state-following learner of section 4."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from .. import checks
@@ -52,6 +53,12 @@ def staf(
         probe: A function from the time to a signal (m,) that is added to the input.
     """
     checks.one_of("through_centers", through_centers, (False, True))
+    for name, given in {"centers": centers, "points": points}.items():
+        if isinstance(given, np.ndarray | jax.Array | list):
+            raise TypeError(
+                f"`{name}` must be a function of the state, but is an array. For offsets that "
+                "follow the state, pass `Pattern(offsets)`."
+            )
     approximator = Following(
         kernel_function(kernel),
         as_function("centers", centers),
@@ -64,29 +71,42 @@ def staf(
     given = {"critic": critic, "actor": actor, "gamma": gamma}
     shapes = [checks.numbers(k, x).shape for k, x in given.items() if x is not None]
     size, held = next((shape[0] for shape in shapes if shape), None), None
-    if size is None or isinstance(points, RandomPoints):
-        size, n = _shape_of(approximator.centers, size)
-        held = np.zeros(points.size * n) if isinstance(points, RandomPoints) else None
+    if isinstance(points, RandomPoints):
+        lengths = points.half_width.shape or range(1, _MOST_STATES_TRIED + 1)
+        size, n = _shape_of(approximator.centers, size, lengths, needs_n=True)
+        held = np.zeros(points.size * n)
+    elif size is None:
+        lengths = range(1, _MOST_STATES_TRIED + 1)
+        size, _ = _shape_of(approximator.centers, size, lengths, needs_n=False)
     return assemble(
         approximator, rule, law or _PRINTED, gains, probe, size, critic, actor, gamma, held
     )  # pyright: ignore
 
 
-def _shape_of(centers: Function, size: int | None) -> tuple[int, int]:
-    """(L, n), from the shortest state that `centers` accepts and gives back rows of."""
-    causes = []
-    for n in range(1, _MOST_STATES_TRIED + 1):
+def _shape_of(centers: Function, size: int | None, lengths: Sequence[int], *, needs_n: bool) -> Any:
+    """(L, n), from the one length of state that `centers` accepts and gives back rows of."""
+
+    def shape_for(n: int) -> tuple[int, ...] | None:
         try:
             shape = pin(centers, n).output_shape
         except ValueError as error:
             causes.append(error)
-            continue
-        if shape[1:] == (n,) and size in (None, shape[0]):
-            return shape
-    raise ValueError(
-        f"`centers(x)` must have shape ({size or 'L'}, n) for a state of shape (n,), but does not "
-        f"for any n up to {_MOST_STATES_TRIED}. Return one centre a row, and one for each weight."
-    ) from next(iter(causes[1:]), None)
+            return None
+        return shape if shape[1:] == (n,) and size in (None, shape[0]) else None
+
+    causes = []
+    shape = next(filter(None, map(shape_for, lengths)), None)
+    if shape is None:
+        raise ValueError(
+            f"`centers(x)` must have shape ({size or 'L'}, n) for a state of shape (n,), but does "
+            f"not for any n from {lengths[0]} to {lengths[-1]}. Return one centre a row, with one "
+            "for each weight, and give any `half_width` for each state."
+        ) from next(iter(causes[1:] or causes), None)
+    other = shape_for(shape[1] + 1) if len(lengths) > 1 else None
+    if other is not None and (needs_n or other[0] != shape[0]):
+        needed = "`half_width` for each state" if needs_n else "`critic` weight for each centre"
+        raise ValueError(f"`centers` takes a state of any length, so give one {needed}.")
+    return shape
 
 
 def following_part(learner: Learner) -> int | None:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _RTOL = 1e-8
+_HOME = 1e-4  # Of the start. What a run has left to pay from there is below `_RTOL`.
 _MOST_STARTS = 1_024
 
 
@@ -207,7 +208,9 @@ def _rivals(run: Run, initial: Learner) -> dict[str, tuple[float, Curve]]:
         path = trial(loops[name], start[None], units, paces[name]._replace(steps=steps)).of(0)
         return float(path.cost), Curve(path.t[: path.steps + 1], path.paid[: path.steps + 1])
 
-    rest = follow("final policy", np.asarray(problem.deviation(run.x[-1])))[0]
+    end = problem.deviation(run.x[-1])
+    is_home = np.abs(end / units).max() <= _HOME * np.abs(start / units).max()
+    rest = 0.0 if is_home else follow("final policy", end)[0]
     learning = float(run.cost[-1]) + rest if run.ok else np.inf
     rows = {"while learning": (learning, Curve(np.asarray(run.t), np.asarray(run.cost)))}
     rows |= {name: follow(name, start) for name in loops}

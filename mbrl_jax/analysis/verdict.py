@@ -12,7 +12,7 @@ from .findings import LEAST_TIMES, Findings
 # A critic at rest is the best that its basis allows, and may be this much further off, since an
 # error in it costs the policy only about its square.
 _AT_REST, _CRITIC_SLACK = 0.005, 4
-_ONE_START_SLACK = 3  # One start, or one run with its learning, may be this far over the mean.
+_ONE_START_SLACK, _RUN_SLACK = 3, 2  # One start, or a run with its learning, may be this far off.
 _LEAST_RICHNESS = 1e-14
 _RESTART = "Start from an actor that stabilises the plant, as `design` does."
 _UNEXCITED = "Learning was not excited"
@@ -82,7 +82,7 @@ def _of_run(found: Findings, tolerance: float) -> str | None:
     if not found.comes_home:
         detail = "much of its cost was still to pay at the end"
         return _fault("The state is not home", detail, "Run for longer, or let `design` choose.")
-    if found.run_excess > _ONE_START_SLACK * tolerance:
+    if found.run_excess > _RUN_SLACK * tolerance:
         detail = f"the optimum from its start would have saved {found.run_excess:.1%} of its cost"
         remedy = 'Use `design(..., method="staf")` with a box that holds `x0`, or `tune` the gains.'
         return _fault("The run was far from optimal", detail, remedy)

@@ -38,13 +38,14 @@ class Region(eqx.Module):
         if not checks.is_traced(self.outer - self.inner) and (self.outer <= self.inner).any():
             raise ValueError(f"`outer` must be larger than `inner`, {inner}, but got {outer}.")
 
-    def __call__(self, e: _State) -> Float[Array, ""]:
+    def __call__(self, e: Any) -> Float[Array, "*states"]:
+        e = jnp.asarray(e, float)
         if self.inner.ndim:
-            checks.shaped("`inner`", self.inner.shape, e.shape, "give one for each state")
-        squares = e**2 if self.inner.ndim else e @ e
+            checks.shaped("`inner`", self.inner.shape, e.shape[-1:], "give one for each state")
+        squares = e**2 if self.inner.ndim else jnp.sum(e**2, -1, keepdims=True)
         distance = jnp.sqrt(jnp.maximum(squares, self.inner**2))  # No root is taken at zero.
         s = jnp.minimum((distance - self.inner) / (self.outer - self.inner), 1.0)
-        return jnp.prod(1 - s**3 * (10 - 15 * s + 6 * s**2))
+        return jnp.prod(1 - s**3 * (10 - 15 * s + 6 * s**2), -1)
 
     def half_widths(self, n: int) -> Float[np.ndarray, " n"]:
         """Of a box that lies within `inner`."""

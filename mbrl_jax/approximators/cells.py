@@ -36,6 +36,11 @@ class Cells(eqx.Module):
 
     def __init__(self, lower: Any, upper: Any, count: int | Sequence[int]):
         low, high = box_corners(lower, upper)
+        if not checks.is_traced(high - low) and ((low > 0) | (high < 0)).any():
+            raise ValueError(
+                "The box of `Cells` is measured from the set-point, so it must hold zero, but "
+                f"runs from {low} to {high}. Subtract the set-point from `lower` and `upper`."
+            )
         self.counts = counts_per_axis(count, len(low))
         width = checks.signed("upper - lower", high - low, positive=True) / np.array(self.counts)
         self.lower, self.width = jnp.asarray(low), jnp.asarray(width)

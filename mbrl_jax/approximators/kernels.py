@@ -105,8 +105,14 @@ def local_weights(
     ball = x + directions * (reach / np.linalg.norm(directions, axis=1))[:, None]
     with jax.enable_x64(True):
         known, k = pin_on_host((as_function("value", value), kernel_function(kernel)), len(x))
+        checks.shaped("`value(x)`", tuple(set(known.output_shape) - {1}), (), "return one number")
         weights = projection(k, known, jnp.asarray(centers))
         miss = jax.vmap(lambda y: _kernels_at(k, y, centers) @ weights - known(y))(ball)
+        if not np.isfinite(miss).all():
+            raise ValueError(
+                "`value` and `kernel` must be finite at the centres and in the ball, but are not. "
+                "An exponential kernel overflows far from the origin: give it a larger `scale`."
+            )
         return LocalFit(np.asarray(weights), float(jnp.abs(miss).max()))
 
 

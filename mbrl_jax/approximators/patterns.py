@@ -30,6 +30,7 @@ class Shrink(eqx.Module):
         self.saturation = jnp.asarray(number("saturation", saturation))
 
     def __call__(self, x: _State) -> Float[Array, ""]:
+        x = jnp.asarray(x, float)
         return (x @ x + self.floor) / (1 + self.saturation * (x @ x))
 
 
@@ -83,10 +84,12 @@ class SinusoidalPoints(eqx.Module):
         self.shrink = checks.optional_function("shrink", shrink)
 
     def __call__(self, x: _State, t: Float[Array, ""]) -> Float[Array, "N n"]:
-        return around(x, self.half_width * jnp.sin(self.frequencies * t).mean(-1), self.shrink)
+        return around(
+            x, widened(jnp.sin(self.frequencies * t).mean(-1), self.half_width), self.shrink
+        )
 
 
-def simplex(n: int, radius: float = 1.0) -> Float[np.ndarray, "n+1 n"]:
+def simplex(n: int, radius: ArrayLike = 1.0) -> Float[Any, "n+1 n"]:
     """The n + 1 corners of a regular simplex about the origin. The first is on the last axis.
 
     Args:
@@ -97,12 +100,21 @@ def simplex(n: int, radius: float = 1.0) -> Float[np.ndarray, "n+1 n"]:
     for k in range(1, checks.count("n", n) + 1):
         below = np.column_stack([np.sqrt(1 - k**-2.0) * corners, np.full(k, -1 / k)])
         corners = np.vstack([np.eye(k)[-1], below])
-    return checks.positive("radius", radius) * corners
+    return checks.positive_scalar("radius", radius) * corners
 
 
 def around(x: _State, offsets: Array, shrink: Callable[..., Any] | None) -> Float[Array, "K n"]:
+    x = jnp.asarray(x, float)
     checks.shaped("Each offset", offsets.shape[1:], x.shape, "it is added to the state")
     return x + (offsets if shrink is None else shrink(x) * offsets)
+
+
+def widened(offsets: Float[Array, "K n"], half_width: Array) -> Float[Array, "K n"]:
+    if half_width.ndim:
+        checks.shaped(
+            "`half_width`", half_width.shape, offsets.shape[1:], "give one for each state"
+        )
+    return half_width * offsets
 
 
 def checked_half_width(half_width: ArrayLike) -> Array:

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..adp.learner import Learner, settings_of
+from ..approximators.blend import Blend
+from ..engine.context import is_tracing
 from ..engine.function import Function
 from ..systems.problem import Problem, no_equilibrium
 from .run import Run
@@ -20,6 +22,18 @@ def refuse_bad_model(run: Run) -> None:
         raise no_equilibrium(problem, run.x.shape[-1])
     if (codes == Outcome.NOT_FINITE).all():
         _refuse_undefined_points(member(0).problem, member(0).learner)
+
+
+def refuse_stray_points(problem: Problem, learner: Learner) -> None:
+    """Raise if the regional part of a blend would learn only where it has no say."""
+    approximator, rule = learner.approximator, learner.extrapolation
+    if not isinstance(approximator, Blend) or rule is None or is_tracing():
+        return
+    if not approximator.region(rule.locations(problem)).any():
+        raise ValueError(
+            "The regional part's `points` must lie in the `Region`, but all are outside it. They "
+            "are states, so add any set-point to them; the region is measured from there."
+        )
 
 
 def _refuse_undefined_points(problem: Problem, learner: Learner) -> None:

@@ -27,8 +27,8 @@ class Schedule(NamedTuple):
 
 def make_schedule(t1: Any, ts: Any, dt: Any, rtol: Any, atol: Any, max_steps: int) -> Schedule:
     single = not uses_float64()
-    t1 = _positive("t1", t1)
-    dt = None if dt is None else _positive("dt", dt)
+    t1 = checks.positive_scalar("t1", t1)
+    dt = None if dt is None else checks.positive_scalar("dt", dt)
     # Times that differ by rounding alone, such as 3 * 0.1 and 0.3, count as equal.
     slack = 2.5e-7 if single or getattr(ts, "dtype", None) == np.float32 else 1e-12
     ts = _default_times(t1, dt, slack) if ts is None else _checked_times(ts, t1, slack)
@@ -62,10 +62,6 @@ def make_schedule(t1: Any, ts: Any, dt: Any, rtol: Any, atol: Any, max_steps: in
     return schedule._replace(valid=valid, dt=dt, whole_steps=whole, remainders=remainders)
 
 
-def _positive(name: str, value: Any) -> checks.Numbers:
-    return checks.signed(name, checks.scalar(name, value), positive=True)
-
-
 def _default_times(t1: Any, dt: Any, slack: float) -> checks.Numbers:
     if dt is None or checks.is_traced(t1 / dt):
         return t1 * np.linspace(0, 1, _SAVED_INTERVALS + 1)
@@ -91,7 +87,7 @@ def _checked_times(ts: Any, t1: Any, slack: float) -> checks.Numbers:
 
 
 def _tolerances(rtol: Any, atol: Any, single: bool) -> tuple[Any, Any]:
-    rtol = _positive("rtol", (1e-5 if single else 1e-8) if rtol is None else rtol)
+    rtol = checks.positive_scalar("rtol", (1e-5 if single else 1e-8) if rtol is None else rtol)
     least = 5e-7 if single else 1e-15
     if not checks.is_traced(rtol) and rtol < least:
         precision = "float32" if single else "float64"
@@ -99,4 +95,4 @@ def _tolerances(rtol: Any, atol: Any, single: bool) -> tuple[Any, Any]:
         raise ValueError(
             f"`rtol` = {rtol} cannot be met in {precision}. Pass {least} or more{remedy}."
         )
-    return rtol, rtol / 100 if atol is None else _positive("atol", atol)
+    return rtol, rtol / 100 if atol is None else checks.positive_scalar("atol", atol)

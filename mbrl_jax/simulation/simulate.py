@@ -23,7 +23,7 @@ from ..engine.function import pin
 from ..systems.control_affine import ControlAffine
 from ..systems.problem import Problem, checked_problem
 from .batches import solve_batch
-from .diagnosis import refuse_bad_model
+from .diagnosis import refuse_bad_model, refuse_stray_points
 from .flow import Experiment
 from .planning import plan_solve
 from .run import Run
@@ -153,6 +153,7 @@ def _experiment(problem: Any, learner: Learner, x0: Any, plant: Any, bound: Any)
     x0 = x0 if x0.ndim else x0[None]
     check_state_size(learner, "x0", x0.shape[-1])
     problem, learner, plant = pin((checked_problem(problem), learner, plant), x0.shape[-1])
+    refuse_stray_points(problem, learner)
     return Experiment(problem, learner, plant, x0, bound)  # pyright: ignore
 
 

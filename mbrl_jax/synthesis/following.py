@@ -162,7 +162,7 @@ class _Bench:
             basis=f"{kernels} Gaussian kernels of relative width {best.shape.width:g}, on {basis}",
             points=f"{points} that follow the state, within {best.shape.spread:g} of its way home",
             weights="zero for the kernels",
-            gamma=f"a prior on them, with the ridge {best.shape.ridge:g}",
+            gamma=f"a prior on them, {best.learner.gamma[-1, -1]:.3g} times the identity",
             source=f"from {_SCREENED} starts, detours aside",
         )
 
