@@ -70,7 +70,7 @@ def region_rows():
         settled = run.t[np.flatnonzero(errors > 1e-3)[-1]] + run.t[1]
         yield [
             radius,
-            f"{settled:.2f}",
+            f"{settled:.2f}" if errors[-1] <= 1e-3 else "never",
             f"{errors[-1]:.0e}",
             *(worst(x.cost[-1] / 150 - 1) for x in (run, frozen)),
         ]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from ..approximators.approximator import AbstractApproximator, Index
+from ..approximators.blend import Blend
 from ..systems.problem import Problem
 from .bellman import Experience, Table, simulate_experience
 from .extrapolation import AbstractExtrapolation
@@ -37,10 +38,12 @@ class Part(NamedTuple):
     ) -> tuple[Table, Experience]:
         """At some of its points, with a column for each weight that it learns."""
         assert self.rule is not None
-        table = self.rule.table(rows, problem, self.approximator, x)
-        critic, actor, _ = among(weights, self.reads)
-        experience = simulate_experience(table, R_inverse, critic, actor)
-        return columns(table, experience, self.learns if self.reads is None else None)
+        approximator, (critic, actor, _), own = self.approximator, among(weights, self.reads), None
+        if isinstance(approximator, Blend):
+            approximator, critic, actor = approximator.condensed(critic, actor)
+            own = slice(approximator.regional_size, None)
+        table = self.rule.table(rows, problem, approximator, x)
+        return columns(table, simulate_experience(table, R_inverse, critic, actor), own)
 
     def extrapolate(
         self, problem: Problem, R_inverse: Array, rows: PyTree, x: Array, weights: Weights

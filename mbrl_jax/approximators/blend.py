@@ -80,3 +80,25 @@ class Blend(AbstractApproximator):
 
     def at_points(self, held: Any) -> tuple[AbstractApproximator, Index]:
         return self.regional, slice(self.regional_size)
+
+    def condensed(self, critic: Array, actor: Array) -> tuple["Blend", Array, Array]:
+        """The same critic and actor, with two features in place of all the regional ones.
+
+        The state-following part needs only their values, which are far cheaper to differentiate.
+        """
+        size = self.regional_size
+        values = _Weighted(self.regional, jnp.stack([critic[:size], actor[:size]]))
+        shorter = lambda own, weights: jnp.concatenate([jnp.array(own, float), weights[size:]])
+        blend = Blend(values, self.following, self.region, 2)
+        return blend, shorter([1, 0], critic), shorter([0, 1], actor)
+
+
+class _Weighted(AbstractApproximator):
+    approximator: AbstractApproximator
+    weights: Float[Array, "K L"]
+
+    def features(self, y: _State, x: _State) -> Float[Array, " K"]:
+        return self.weights @ self.approximator.features(y, x)
+
+    def gradient(self, y: _State, x: _State) -> Float[Array, "K n"]:
+        return jax.jacrev(self.features)(y, x)
