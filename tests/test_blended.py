@@ -73,6 +73,7 @@ def test_points_that_miss_the_region_are_refused():
         mj.simulate(shifted, blend(), [9, 8], 1.0)
 
 
+@pytest.mark.slow
 def test_a_design():
     problem, box, starts, t1, optima = van_der_pol.benchmark()
     learner = mj.design(problem, box, method="blended")

@@ -15,8 +15,7 @@ from .plants import NO_LEARNING, linear, scalar_problem, slow, unit_input
 
 PLANTS = [
     "pendulum",
-    "cart-pole",
-    *map(slow, ["two-state", "van-der-pol", "two-link-arm", "quadrotor"]),
+    *map(slow, ["two-state", "cart-pole", "van-der-pol", "two-link-arm", "quadrotor"]),
 ]
 PENDULUM = pendulum.benchmark()
 ROOT = 1 + 2**0.5
@@ -89,6 +88,7 @@ def test_a_plant_that_lqr_cannot_hold():
     assert np.abs(comparison.excess["while learning"]).max() < 0.01
 
 
+@pytest.mark.slow
 def test_the_units_of_the_state_change_nothing():
     scale = np.array([1e3, 1e-2])
     drift = lambda y: scale * pendulum.f(y / scale, 9.81, 0.1)

@@ -76,6 +76,7 @@ def three_state_staf(points, t1, **options):
     return problem, learner, x0, t1
 
 
+@pytest.mark.slow
 def test_printed_state_following_laws():
     learner = two_state_staf(square(0.7, 2, 5, mj.Shrink())).replace(eta_a1=120)
     problem = two_state.example().problem

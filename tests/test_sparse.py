@@ -28,6 +28,7 @@ def test_only_the_points_of_the_active_segment_count():
         )
 
 
+@pytest.mark.slow
 def test_it_learns_the_ideal_weights_whatever_the_steps_and_has_a_gradient():
     cost = lambda k, **steps: mj.simulate(PROBLEM, segmented().replace(eta_c2=k), X0, 8.0, **steps)
     run = cost(0.5, rtol=1e-10)

@@ -87,6 +87,7 @@ def test_the_published_set_up_blows_up_on_about_three_seeds_in_ten():
     assert not report.converged and report.run_excess == pytest.approx(1 - 1.5 / 2.836, abs=0.01)
 
 
+@pytest.mark.slow
 def test_random_points_depend_on_the_key_and_not_on_the_steps():
     learner = two_state_staf(mj.RandomPoints(2, 0.5, 0.05, mj.Shrink()), **AUTHORS_STAF)
     key = jax.random.key(3)
@@ -124,7 +125,7 @@ def test_the_report_has_the_constants_of_the_analysis():
     assert np.isfinite(report.staf_margins).all() and "(57)" in str(report)
 
 
-def test_a_design_halves_what_the_frozen_start_overpays_and_never_fails():
+def test_a_design_beats_its_frozen_start_and_never_fails():
     problem, box, starts, t1, optima = pendulum.benchmark()
     learner = mj.design(problem, box, method="staf")
     excess = lambda learner: (
