@@ -128,8 +128,8 @@ def test_repeated_points_give_a_finite_fit(ridge, rank, error):
     x = np.tile(np.linspace(0, 1, 100), 2)
     fit = fit_ridge(pi.Gaussian(1.0), x[:, None], np.ones(200), ridge / 200, rank)
     fitted = np.exp(-((x[:, None] - fit.centers[:, 0]) ** 2) / 2) @ fit.smoother @ np.sin(x)
-    if error is None:
-        assert np.abs(fitted - np.sin(x)).max() < 4e-6 and len(fit.centers) < 12
+    if error is None:  # With no ridge, rounding sets the error, and so it varies with the BLAS.
+        assert np.abs(fitted - np.sin(x)).max() < 1e-5 and len(fit.centers) < 12
     else:
         assert np.abs(fitted - np.sin(x)).max() == pytest.approx(error, rel=0.25)
 
